@@ -1,0 +1,104 @@
+# How each build is compiled and linked. A build is a folder under build/:
+#
+#   host, host-checked      all code that knows neither back end nor precision; shared by the others
+#   cpu, cpu-checked        the CPU back end
+#   cuda-bf16, cuda-fp32    the CUDA back end
+#   emulated-bf16, -fp32    the same CUDA sources on dev/test/emulator
+#
+# The checked and the emulated ones run under AddressSanitizer and UndefinedBehaviorSanitizer.
+
+HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/%,$(wildcard llmc/*/*.cpp))
+CPU_SOURCES := $(wildcard llmc/cpu/*.cpp)
+CUDA_SOURCES := $(wildcard llmc/cuda/*.cu)
+EMULATOR_SOURCES := $(wildcard dev/test/emulator/*.cpp)
+
+OPENMP := $(if $(filter 1,$(NO_OMP)),-fopenmp-simd,-fopenmp)
+WARNINGS := -Wall -Wextra $(if $(filter 1,$(WERROR)),-Werror)
+# No contraction, so that every instruction set gives the same bits. The other two let loops vectorise,
+# and change no result.
+FLOAT_FLAGS := -ffp-contract=off -fno-math-errno -fno-trapping-math
+COMMON_FLAGS := -std=c++17 -I. -pthread $(OPENMP) $(FLOAT_FLAGS) $(WARNINGS)
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+RELEASE := -O$(FORCE_NVCC_O)
+CHECKED := -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)
+# Kernels reinterpret memory as CUDA's vector types, and run on stacks that the sanitizer did not make.
+EMULATED := $(CHECKED) -Idev/test/emulator/include -fno-strict-aliasing -Wno-unknown-pragmas --param asan-use-after-return=0
+
+flags_host := $(RELEASE)
+flags_host-checked := $(CHECKED)
+flags_cpu = $(RELEASE) $(BLAS_FLAGS)
+flags_cpu-checked = $(CHECKED) $(BLAS_FLAGS)
+flags_cuda-bf16 = $(RELEASE) -DLLMC_BF16
+flags_cuda-fp32 = $(RELEASE)
+flags_emulated-bf16 := $(EMULATED) -DLLMC_BF16
+flags_emulated-fp32 := $(EMULATED)
+
+objects = $(patsubst %,build/$1/%.o,$2)
+HOST_OBJECTS := $(call objects,host,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
+CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
+EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES) llmc/cuda/attention_cudnn.cpp)
+
+objects_cpu := $(call objects,cpu,$(CPU_SOURCES)) $(HOST_OBJECTS)
+objects_cpu-checked := $(call objects,cpu-checked,$(CPU_SOURCES)) $(CHECKED_HOST_OBJECTS)
+objects_cuda-bf16 := build/cuda-bf16/cudnn.o $(call objects,cuda-bf16,$(CUDA_SOURCES)) $(HOST_OBJECTS)
+objects_cuda-fp32 := build/cuda-fp32/cudnn.o $(call objects,cuda-fp32,$(CUDA_SOURCES)) $(HOST_OBJECTS)
+objects_emulated-bf16 := $(call objects,emulated-bf16,$(CUDA_SOURCES)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
+objects_emulated-fp32 := $(call objects,emulated-fp32,$(CUDA_SOURCES)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
+
+# The probes' findings are read when a recipe runs, so a build probes only for what it uses.
+found = $(shell sed -n 's/^$2=//p' build/$1.found)
+BLAS_FLAGS = $(call found,blas,FLAGS)
+libraries_cpu = $(call found,blas,LIBRARIES)
+libraries_cpu-checked = $(libraries_cpu) $(SANITIZERS)
+libraries_cuda-bf16 = $(call found,cuda-bf16,LIBRARIES)
+libraries_cuda-fp32 = $(call found,cuda-fp32,LIBRARIES)
+libraries_emulated-bf16 := $(SANITIZERS)
+libraries_emulated-fp32 := $(SANITIZERS)
+
+# Replaces the target only if its content changes, so that only a real change rebuilds anything.
+UPDATE_FROM = @mkdir -p $(@D) && { $1; } >$@.new && { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
+
+build/compiler.found: FORCE
+	$(call UPDATE_FROM,dev/make/require.sh compiler && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
+build/blas.found: build/compiler.found FORCE
+	$(call UPDATE_FROM,dev/make/require.sh blas)
+build/cuda-%.found: build/compiler.found FORCE
+	$(call UPDATE_FROM,dev/make/find_cuda.sh $*)
+
+SAY = @mkdir -p $(@D) && echo "  $1 $(patsubst build/%,%,$@)"
+COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(CXXFLAGS) -MMD -MP -x c++ -c $< -o $@
+Q := $(if $(V),,@)
+
+# $1: the build. $2: what it has probed for.
+define compile_rule
+build/$1/%.o: % build/$2.found
+	$$(call SAY,compile)
+	$$Q$$(call COMPILE,$1)
+endef
+
+define link_rule
+build/$1/train_gpt2: build/$1/train_gpt2.cu.o $(objects_$1)
+	$$(call SAY,link)
+	$$Q$$(call LINK,$1)
+endef
+LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -ldl -o $@
+
+# nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend, which is slow
+# to compile and gains nothing from optimisation.
+define cuda_rules
+build/$1/llmc/cuda/%.cu.o: llmc/cuda/%.cu build/$1.found
+	$$(call SAY,compile)
+	$$Q$$(NVCC) -std=c++17 -I. $$(flags_$1) $$(call found,$1,NVCC_FLAGS) $(if $(filter 1,$(WERROR)),-Werror all-warnings) \
+	    $(addprefix -Xcompiler ,$(WARNINGS)) -MMD -MP -c $$< -o $$@
+build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
+	$$(call SAY,compile)
+	$$Q$$(CXX) -std=c++17 -I. $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@
+endef
+
+BUILDS := cpu cpu-checked cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32
+$(foreach b,host host-checked emulated-bf16 emulated-fp32,$(eval $(call compile_rule,$b,compiler)))
+$(foreach b,cpu cpu-checked,$(eval $(call compile_rule,$b,blas)))
+$(foreach b,cuda-bf16 cuda-fp32,$(eval $(call compile_rule,$b,$b))$(eval $(call cuda_rules,$b)))
+$(foreach b,$(BUILDS),$(eval $(call link_rule,$b)))
+
+-include $(shell find build -name '*.d' 2>/dev/null)

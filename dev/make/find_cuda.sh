@@ -1,0 +1,104 @@
+#!/usr/bin/env bash
+# find_cuda.sh bf16|fp32: prints the flags of that CUDA build, and says what it found.
+# find_cuda.sh --gpus:    prints the compute capabilities of the GPUs that are here.
+set -euo pipefail
+source dev/make/probe.sh
+
+FRONTEND_VERSION=1.18.0
+
+gpus() { (nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true) | sed -n 's/^\([0-9]*\)\.\([0-9]\)$/\1\2/p'; }
+
+# Those asked for, else those of this machine, else one of each generation that this nvcc knows.
+architectures() {
+    local known wanted=${GPU_COMPUTE_CAPABILITY:-} usable=()
+    known=" $("$NVCC" --list-gpu-arch | sed 's/compute_//' | sort -n | xargs) "
+    for arch in ${wanted//[,;]/ }; do
+        [[ $known == *" $arch "* ]] || die "GPU_COMPUTE_CAPABILITY is '$wanted', and this nvcc knows only:$known"
+    done
+    [[ -n $wanted ]] || wanted=$(gpus)
+    for arch in ${wanted//[,;]/ }; do
+        [[ $known != *" $arch "* ]] || usable+=("$arch")
+    done
+    if [[ ${#usable[@]} == 0 ]]; then
+        for arch in $([[ $1 == bf16 ]] || echo 75) 80 90 100 120; do
+            [[ $known != *" $arch "* ]] || usable+=("$arch")
+        done
+    fi
+    printf '%s\n' "${usable[@]}" | sort -nu
+}
+
+# Sets cudnn_flags and cudnn_libraries. pip's cuDNN, which PyTorch brings, has no libcudnn.so, hence the full name.
+find_cudnn() {
+    local program=$'#include <cudnn.h>\n#include <nvrtc.h>\nstatic_assert(CUDNN_MAJOR >= 9);\nint main() { cudnnGetVersion(); }'
+    local from_pip root
+    from_pip=$(python3 -c 'import nvidia.cudnn as m; print(list(m.__path__)[0])' 2>/dev/null || true)
+    for root in ${CUDNN_PATH:+"$CUDNN_PATH"} "" ${from_pip:+"$from_pip"}; do
+        cudnn_flags=${root:+-isystem $root/include}
+        cudnn_libraries="${root:+-L$root/lib -Wl,--disable-new-dtags,-rpath,$root/lib }-l:libcudnn.so.9 -lnvrtc"
+        # shellcheck disable=SC2086
+        links "$program" $cuda_flags $cudnn_flags $cudnn_libraries $cuda_libraries && return
+    done
+    return 1
+}
+
+# Sets frontend. The headers are the same in every wheel of a version.
+find_frontend() {
+    frontend=${CUDNN_FRONTEND_PATH:-.deps/cudnn-frontend-$FRONTEND_VERSION/include}
+    [[ ! -f $frontend/cudnn_frontend.h ]] || return 0
+    [[ -z ${CUDNN_FRONTEND_PATH:-} ]] || die "CUDNN_FRONTEND_PATH is '$frontend', which has no cudnn_frontend.h; name the include folder"
+    [[ ${NO_INSTALL:-} != 1 ]] || return 1
+    say "fetching NVIDIA's cuDNN frontend headers $FRONTEND_VERSION into .deps/ with pip"
+    local target=${frontend%/include}
+    rm -rf "$target.partial"
+    python3 -m pip install -q --retries 1 --no-deps --only-binary :all: --python-version 3.11 --target "$target.partial" \
+        "nvidia-cudnn-frontend==$FRONTEND_VERSION" >/dev/null 2>&1 && mv "$target.partial" "$target"
+}
+
+if [[ $1 == --gpus ]]; then
+    gpus
+    exit
+fi
+
+command -v "${NVCC:-}" >/dev/null || die "nvcc was not found; install the CUDA toolkit (12.4 or later), or build the CPU trainer: make train_gpt2"
+version=$("$NVCC" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+[[ $(printf '%s\n' 12.4 "$version" | sort -V | sed -n 1p) == 12.4 ]] || die "$NVCC is CUDA $version, and 12.4 or later is needed"
+
+# nvcc knows where its toolkit is, however it was installed.
+toolkit=$("$NVCC" --dryrun -x cu -c /dev/null 2>&1 | sed -n 's/^#\$ TOP=//p')
+toolkit=$(realpath "${toolkit:-/usr}")
+cuda_flags="" cuda_libraries=""
+for root in "$toolkit" "$toolkit/targets/$(uname -m | sed s/aarch64/sbsa/)-linux"; do
+    [[ $root == /usr || ! -d $root/include ]] || cuda_flags+="-isystem $root/include "
+    for folder in "$root/lib64" "$root/lib"; do
+        [[ ! -e $folder/libcudart.so ]] || cuda_libraries+="-L$folder -Wl,-rpath,$folder "
+    done
+done
+cuda_libraries+="-lcublasLt -lcudart"
+# shellcheck disable=SC2086
+links $'#include <cublasLt.h>\nint main() { cublasLtGetVersion(); }' $cuda_flags $cuda_libraries ||
+    die "cuBLASLt does not link with the toolkit in $toolkit; install its cuBLAS development package"
+
+arches=$(architectures "$1" | xargs)
+nvcc_flags="-gencode arch=compute_${arches##* },code=compute_${arches##* }"
+for arch in $arches; do nvcc_flags+=" -gencode arch=compute_$arch,code=sm_$arch"; done
+
+attention=cuDNN source=llmc/cuda/attention_cudnn.cpp
+if [[ $1 == fp32 || ${USE_CUDNN:-} == 0 ]]; then
+    attention="our own"
+elif ! find_cudnn; then
+    attention="our own, slower (cuDNN 9 does not link; install it, or set CUDNN_PATH)"
+elif ! find_frontend; then
+    attention="our own, slower (cuDNN's frontend headers need pip to fetch, or CUDNN_FRONTEND_PATH)"
+fi
+if [[ $attention == cuDNN ]]; then
+    cudnn_flags+=" -isystem $frontend"
+else
+    source=llmc/cuda/attention_no_cudnn.cpp cudnn_flags="" cudnn_libraries=""
+fi
+
+say "CUDA $version, ${1^^}, for sm_${arches// /, sm_}; attention: $attention"
+echo "VERSION=$version"
+echo "NVCC_FLAGS=$nvcc_flags"
+echo "CUDNN_SOURCE=$source"
+echo "CUDNN_FLAGS=$cuda_flags$cudnn_flags"
+echo "LIBRARIES=$cudnn_libraries $cuda_libraries"

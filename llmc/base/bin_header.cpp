@@ -1,0 +1,88 @@
+#include "llmc/base/bin_header.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstring>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::pair<Magic, const char*> kKinds[] = {
+    {Magic::Model, "a model file"},
+    {Magic::DebugState, "an llm.c debug state"},
+    {Magic::Tokenizer, "a tokenizer file"},
+    {Magic::Shard, "a GPT-2 token shard"},
+    {Magic::HellaSwag, "a HellaSwag file"},
+    {Magic::LlmcState, "an llm.c training state"},
+    {Magic::LlamaShard, "a Llama 3 token shard (32-bit tokens)"},
+};
+
+constexpr std::pair<std::string_view, const char*> kSignatures[] = {
+    {"version https://git-lfs"sv, "a Git LFS pointer (`git lfs pull` fetches the real file)"},
+    {"\x1f\x8b"sv, "a gzip archive (unpack it first)"},
+    {"\x28\xb5\x2f\xfd"sv, "a zstd archive (unpack it first)"},
+    {"PK\x03\x04"sv, "a zip archive, such as a PyTorch checkpoint or a Word document"},
+    {"PAR1\x15"sv, "a Parquet file"},
+    {"%PDF-"sv, "a PDF document"},
+};
+
+const char* kind_of(Magic magic) {
+    return std::find_if(std::begin(kKinds), std::end(kKinds), [&](auto kind) { return kind.first == magic; })->second;
+}
+
+std::string describe(const File& file) {
+    if (const auto kind = recognise(file)) return *kind;
+    std::string start = file.read_prefix(kHeaderBytes);
+    if (start.empty()) return "empty";
+    int32_t word = 0;
+    memcpy(&word, start.data(), std::min(start.size(), sizeof word));
+    for (char& c : start) c = char(tolower(static_cast<unsigned char>(c)));
+    if (start.find("<html") != std::string::npos || start.find("<!doctype html") != std::string::npos) {
+        return "an HTML page (the download failed; fetch the file itself)";
+    }
+    if (start.find('\0') == std::string::npos) return "text";
+    return strprintf("of an unknown kind (its first word is %d)", word);
+}
+
+}  // namespace
+
+bool has_magic(const File& file, Magic magic) {
+    return file.read_prefix(sizeof magic) == std::string_view(reinterpret_cast<const char*>(&magic), sizeof magic);
+}
+
+std::optional<std::string> recognise(const File& file) {
+    for (const auto& [magic, kind] : kKinds) {
+        if (has_magic(file, magic)) return kind;
+    }
+    const std::string start = file.read_prefix(kHeaderBytes);
+    for (const auto& [signature, kind] : kSignatures) {
+        if (starts_with(start, signature)) return kind;
+    }
+    return std::nullopt;
+}
+
+BinHeader read_header(const File& file, Magic magic, const char* remedy) {
+    if (!has_magic(file, magic)) {
+        fail("'%s' is not %s: it is %s; %s", file.path().c_str(), kind_of(magic), describe(file).c_str(), remedy);
+    }
+    if (file.size() < kHeaderBytes) {
+        fail("'%s' is truncated: it has %ld bytes, and the header alone takes %ld; copy or download it again",
+             file.path().c_str(), file.size(), kHeaderBytes);
+    }
+    BinHeader header{};
+    file.read_at(0, header.data(), kHeaderBytes);
+    return header;
+}
+
+void check_file_size(const File& file, int64_t expected) {
+    const int64_t size = file.size();
+    if (size == expected) return;
+    fail("'%s' is %s: it has %ld bytes, and its header implies %ld; copy or download it again", file.path().c_str(),
+         size < expected ? "truncated" : "too long", size, expected);
+}
+
+}  // namespace llmc

@@ -1,0 +1,75 @@
+#include "llmc/base/error.h"
+
+#include <cerrno>
+#include <cstdarg>
+#include <cstdio>
+#include <system_error>
+
+namespace llmc {
+namespace {
+
+__attribute__((format(printf, 1, 0))) std::string format_list(const char* format, va_list arguments) {
+    va_list again;
+    va_copy(again, arguments);
+    std::string text(vsnprintf(nullptr, 0, format, again), '\0');
+    va_end(again);
+    vsnprintf(text.data(), text.size() + 1, format, arguments);
+    return text;
+}
+
+// Messages quote file names and flag values, which must not drive the terminal.
+void print_message(const char* label, const std::string& message) {
+    std::string shown;
+    for (const unsigned char c : message) {
+        const bool control = (c < 0x20 && c != '\n') || c == 0x7f;
+        shown += control ? strprintf("\\x%02x", c) : std::string(1, char(c));
+    }
+    fflush(stdout);
+    fprintf(stderr, "%s: %s\n", label, shown.c_str());
+}
+
+}  // namespace
+
+#define LLMC_FORMAT_INTO(text)                       \
+    va_list arguments;                               \
+    va_start(arguments, format);                     \
+    std::string text = format_list(format, arguments); \
+    va_end(arguments)
+
+std::string strprintf(const char* format, ...) {
+    LLMC_FORMAT_INTO(text);
+    return text;
+}
+
+void fail(const char* format, ...) {
+    LLMC_FORMAT_INTO(text);
+    throw Error(text);
+}
+
+void fail_usage(const char* format, ...) {
+    LLMC_FORMAT_INTO(text);
+    throw UsageError(text);
+}
+
+void notice(const char* format, ...) {
+    LLMC_FORMAT_INTO(text);
+    print_message("notice", text);
+}
+
+std::string errno_text() { return std::generic_category().message(errno); }
+
+int report_current_error() {
+    try {
+        throw;
+    } catch (const UsageError& error) {
+        print_message("error", error.what());
+        return 2;
+    } catch (const std::bad_alloc&) {
+        print_message("error", "out of host memory; free some, or use a smaller model (-e) or batch (-b)");
+    } catch (const std::exception& error) {
+        print_message("error", error.what());
+    }
+    return 1;
+}
+
+}  // namespace llmc

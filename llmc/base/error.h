@@ -1,0 +1,34 @@
+// Errors and notices. An error names the cause, the values seen and the remedy.
+#pragma once
+#include <stdexcept>
+#include <string>
+
+#define LLMC_PRINTF __attribute__((format(printf, 1, 2)))
+
+namespace llmc {
+
+// Ends the program with exit status 1.
+struct Error : std::runtime_error {
+    using std::runtime_error::runtime_error;
+};
+
+// A mistake on the command line: exit status 2.
+struct UsageError : Error {
+    using Error::Error;
+};
+
+[[noreturn]] LLMC_PRINTF void fail(const char* format, ...);
+[[noreturn]] LLMC_PRINTF void fail_usage(const char* format, ...);
+
+// One line on stderr, about something that does not stop the run.
+LLMC_PRINTF void notice(const char* format, ...);
+
+LLMC_PRINTF std::string strprintf(const char* format, ...);
+
+// The C library's words for the current errno.
+std::string errno_text();
+
+// Prints the exception being handled and returns the exit status for it.
+int report_current_error();
+
+}  // namespace llmc

@@ -1,0 +1,181 @@
+#include "llmc/base/file.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <glob.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <utility>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+namespace {
+
+[[noreturn]] void fail_on(const char* verb, const std::string& path) {
+    const int code = errno;
+    const std::string cause = errno_text();
+    const char* remedy = "check the path and the disk";
+    if (code == ENOENT || code == ENOTDIR || code == ENAMETOOLONG) remedy = "check the path";
+    if (code == EACCES || code == EPERM || code == EROFS) remedy = "check its permissions";
+    if (code == ENOSPC || code == EDQUOT || code == EFBIG) remedy = "free some space or choose another disk";
+    fail("cannot %s '%s': %s; %s", verb, path.c_str(), cause.c_str(), remedy);
+}
+
+// Repeats `transfer(done)` through short counts and signals. Returns the bytes moved, fewer at the file's end.
+template <class Transfer>
+int64_t transfer_all(int64_t bytes, const char* verb, const std::string& path, Transfer transfer) {
+    int64_t done = 0;
+    while (done < bytes) {
+        const ssize_t moved = transfer(done);
+        if (moved == 0) break;
+        if (moved < 0 && errno != EINTR) fail_on(verb, path);
+        done += std::max<ssize_t>(moved, 0);
+    }
+    return done;
+}
+
+std::string folder_of(const std::string& path) {
+    const size_t slash = path.rfind('/');
+    return slash == std::string::npos ? "." : path.substr(0, slash + 1);
+}
+
+}  // namespace
+
+// O_NONBLOCK does nothing to a regular file, and keeps a named pipe from blocking the open.
+File::File(std::string path, int flags, const char* verb)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666)) {
+    if (descriptor_ < 0) fail_on(verb, path_);
+}
+
+File File::open_to_read(const std::string& path) {
+    File file(path, O_RDONLY, "open");
+    struct stat status {};
+    if (fstat(file.descriptor_, &status) != 0) fail_on("examine", path);
+    if (S_ISDIR(status.st_mode)) fail("'%s' is a folder; name the files in it", path.c_str());
+    if (!S_ISREG(status.st_mode)) fail("'%s' is a pipe or a device; save its content to a file first", path.c_str());
+    return file;
+}
+
+File File::create(const std::string& path) { return {path, O_RDWR | O_CREAT | O_TRUNC, "create"}; }
+File File::open_to_append(const std::string& path) { return {path, O_RDWR | O_CREAT | O_APPEND, "write"}; }
+
+File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File& File::operator=(File&& other) noexcept {
+    std::swap(path_, other.path_);
+    std::swap(descriptor_, other.descriptor_);
+    return *this;
+}
+
+File::~File() {
+    if (descriptor_ >= 0) close(descriptor_);
+}
+
+int64_t File::size() const {
+    struct stat status {};
+    if (fstat(descriptor_, &status) != 0) fail_on("examine", path_);
+    return status.st_size;
+}
+
+void File::read_at(int64_t offset, void* to, int64_t bytes) const {
+    const int64_t got = transfer_all(bytes, "read", path_, [&](int64_t done) {
+        return pread(descriptor_, static_cast<char*>(to) + done, bytes - done, offset + done);
+    });
+    if (got < bytes) {
+        fail("'%s' shrank while it was being read: it has %ld bytes and %ld are needed; restore it and run again",
+             path_.c_str(), size(), offset + bytes);
+    }
+}
+
+void File::write_at(int64_t offset, const void* from, int64_t bytes) const {
+    const int64_t put = transfer_all(bytes, "write", path_, [&](int64_t done) {
+        return pwrite(descriptor_, static_cast<const char*>(from) + done, bytes - done, offset + done);
+    });
+    if (put < bytes) fail("cannot write '%s': it took %ld of %ld bytes; check the disk", path_.c_str(), put, bytes);
+}
+
+std::string File::read_prefix(int64_t at_most) const {
+    std::string text(std::min(at_most, size()), '\0');
+    read_at(0, text.data(), int64_t(text.size()));
+    return text;
+}
+
+void File::append(std::string_view text) const { write_at(size(), text.data(), int64_t(text.size())); }
+
+void File::sync() const {
+    if (fsync(descriptor_) != 0 && errno != EINVAL) fail_on("flush", path_);  // EINVAL: this file system has no fsync
+}
+
+bool File::try_lock() const {
+    // A file system without locks must not stop the run.
+    return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+AtomicFile::~AtomicFile() { unlink(file_.path().c_str()); }
+
+void AtomicFile::commit() {
+    file_.sync();
+    move_file(file_.path(), path_);
+    sync_folder(folder_of(path_));
+}
+
+bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
+
+bool is_folder(const std::string& path) {
+    struct stat status {};
+    return stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+void make_folders(const std::string& path) {
+    for (size_t end = 0; end != std::string::npos;) {
+        end = path.find('/', end + 1);
+        const std::string folder = path.substr(0, end);
+        if (is_folder(folder)) continue;
+        if (exists(folder)) fail("'%s' is a file, and a folder is needed there; choose another path", folder.c_str());
+        if (mkdir(folder.c_str(), 0777) != 0 && errno != EEXIST) fail_on("create the folder", folder);
+    }
+}
+
+void sync_folder(const std::string& path) {
+    const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+    if (!folder || (fsync(dirfd(folder.get())) != 0 && errno != EINVAL)) fail_on("flush the folder", path);
+}
+
+void move_file(const std::string& from, const std::string& to) {
+    if (rename(from.c_str(), to.c_str()) != 0) fail_on("move a file to", to);
+}
+
+void remove_file(const std::string& path) {
+    if (unlink(path.c_str()) != 0 && errno != ENOENT) fail_on("remove", path);
+}
+
+std::vector<std::string> list_folder(const std::string& path) {
+    const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+    if (!folder) fail_on("list the folder", path);
+    std::vector<std::string> names;
+    while (const dirent* entry = readdir(folder.get())) {
+        const std::string name = entry->d_name;
+        if (name != "." && name != "..") names.push_back(name);
+    }
+    std::sort(names.begin(), names.end());
+    return names;
+}
+
+std::vector<std::string> expand_glob(const std::string& pattern) {
+    if (exists(pattern)) return {pattern};
+    glob_t matches{};
+    glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
+    std::vector<std::string> paths(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
+    globfree(&matches);
+    std::sort(paths.begin(), paths.end());
+    return paths;
+}
+
+}  // namespace llmc

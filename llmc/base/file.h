@@ -1,0 +1,77 @@
+// Files whose every failure is an error that names them.
+#pragma once
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace llmc {
+
+class File {
+public:
+    static File open_to_read(const std::string& path);
+    static File create(const std::string& path);  // empties an existing file
+    static File open_to_append(const std::string& path);
+
+    File(File&& other) noexcept;
+    File& operator=(File&& other) noexcept;
+    ~File();
+
+    const std::string& path() const { return path_; }
+    int64_t size() const;
+
+    // These move all the bytes or fail. Any number of threads may call them at once.
+    void read_at(int64_t offset, void* to, int64_t bytes) const;
+    void write_at(int64_t offset, const void* from, int64_t bytes) const;
+
+    std::string read_prefix(int64_t at_most) const;
+    void append(std::string_view text) const;
+    void sync() const;
+
+    // False if another process holds the lock. It ends with the process, however that ends.
+    bool try_lock() const;
+
+private:
+    File(std::string path, int flags, const char* verb);
+
+    std::string path_;
+    int descriptor_;
+};
+
+// Appears under its name whole and durable, or not at all.
+class AtomicFile {
+public:
+    static constexpr const char* kSuffix = ".partial";
+
+    explicit AtomicFile(const std::string& path) : path_(path), file_(File::create(path + kSuffix)) {}
+    AtomicFile(const AtomicFile&) = delete;
+    AtomicFile& operator=(const AtomicFile&) = delete;
+    ~AtomicFile();
+
+    const File& file() const { return file_; }
+    void commit();
+
+private:
+    std::string path_;
+    File file_;
+};
+
+bool exists(const std::string& path);
+bool is_folder(const std::string& path);
+void make_folders(const std::string& path);
+void sync_folder(const std::string& path);
+void move_file(const std::string& from, const std::string& to);
+void remove_file(const std::string& path);  // a file that is already gone is no error
+
+// Both in byte order. A path that exists is taken literally, whatever characters it holds.
+std::vector<std::string> list_folder(const std::string& path);
+std::vector<std::string> expand_glob(const std::string& pattern);
+
+inline bool starts_with(std::string_view text, std::string_view prefix) {
+    return text.substr(0, prefix.size()) == prefix;
+}
+inline bool ends_with(std::string_view text, std::string_view suffix) {
+    return text.size() >= suffix.size() && text.substr(text.size() - suffix.size()) == suffix;
+}
+
+}  // namespace llmc

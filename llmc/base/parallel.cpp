@@ -1,0 +1,48 @@
+#include "llmc/base/parallel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <exception>
+
+#include "llmc/base/host.h"
+#include "llmc/base/numeric.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace llmc {
+
+#ifdef _OPENMP
+void limit_threads_to_quota() {
+    if (!getenv("OMP_NUM_THREADS")) omp_set_num_threads(int(std::min<int64_t>(thread_count(), cpu_quota())));
+}
+int thread_count() { return omp_get_max_threads(); }
+int thread_index() { return omp_get_thread_num(); }
+#else
+void limit_threads_to_quota() {}
+int thread_count() { return 1; }
+int thread_index() { return 0; }
+#endif
+
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
+    std::atomic<bool> failed{false};
+    std::exception_ptr error;
+#pragma omp parallel for schedule(dynamic) if (count > 1)
+    for (int64_t i = 0; i < count; i++) {
+        if (failed) continue;
+        try {
+            task(i);
+        } catch (...) {
+            if (!failed.exchange(true)) error = std::current_exception();
+        }
+    }
+    if (error) std::rethrow_exception(error);
+}
+
+void parallel_ranges(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& task) {
+    parallel_for(ceil_div(count, grain), [&](int64_t i) { task(i * grain, std::min(count, (i + 1) * grain)); });
+}
+
+}  // namespace llmc

@@ -1,0 +1,21 @@
+// The host's threads (OpenMP).
+#pragma once
+#include <cstdint>
+#include <functional>
+
+namespace llmc {
+
+// Unless OMP_NUM_THREADS is set, keeps the team within the container's CPU quota.
+void limit_threads_to_quota();
+
+int thread_count();
+int thread_index();
+
+// Runs task(0) ... task(count - 1), each on the next free thread. The first exception
+// cancels the tasks that have not begun and is rethrown here.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task);
+
+// The same for consecutive ranges of [0, count), of `grain` items each.
+void parallel_ranges(int64_t count, int64_t grain, const std::function<void(int64_t begin, int64_t end)>& task);
+
+}  // namespace llmc

@@ -1,0 +1,83 @@
+#include "llmc/base/progress.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "llmc/base/error.h"
+#include "llmc/base/host.h"
+
+namespace llmc {
+namespace {
+
+constexpr std::chrono::milliseconds kQuietStart{500}, kRedrawEvery{100}, kPlainLineEvery{3000};
+constexpr int kShortestBar = 8, kLongestBar = 30;
+
+int terminal_columns(FILE* out) {
+    winsize size{};
+    return ioctl(fileno(out), TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+}  // namespace
+
+Progress::Progress(std::string what, int64_t total_bytes, FILE* out)
+    : what_(std::move(what)), total_(total_bytes), out_(out), painter_([this] { show_until_finished(); }) {}
+
+Progress::~Progress() {
+    {
+        const std::lock_guard lock(mutex_);
+        finished_ = true;
+    }
+    wake_.notify_one();
+    painter_.join();
+}
+
+std::string Progress::line(const std::string& what, int64_t done, int64_t total, double seconds, int columns) {
+    const double fraction = std::min(double(done) / double(std::max<int64_t>(total, 1)), 1.0);
+    std::string figures = strprintf("%d%% %s of %s", int(100 * fraction), format_bytes(done).c_str(),
+                                    format_bytes(total).c_str());
+    if (done > 0) {
+        figures += strprintf(", %s/s, %.0f s left", format_bytes(int64_t(double(done) / seconds)).c_str(),
+                             std::ceil(seconds * (1 - fraction) / fraction));
+    }
+    const int width = std::min(columns - int(what.size() + figures.size()) - 5, kLongestBar);
+    if (width < kShortestBar) return what + " " + figures;
+    const int filled = int(fraction * width);
+    return what + " [" + std::string(filled, '#') + std::string(width - filled, '.') + "] " + figures;
+}
+
+void Progress::show_until_finished() {
+    const bool terminal = isatty(fileno(out_)) != 0;
+    const double start = now();
+    bool drawn = false;
+    std::unique_lock lock(mutex_);
+    for (auto pause = kQuietStart; !wake_.wait_for(lock, pause, [&] { return finished_; });) {
+        const int columns = terminal ? terminal_columns(out_) : 0;
+        const std::string text = line(what_, done_, total_, now() - start, columns);
+        if (terminal) {
+            // The cursor returns to the start, so that a notice or the shell's prompt replaces the bar.
+            fprintf(out_, "%.*s\033[K\r", columns - 1, text.c_str());
+        } else {
+            fprintf(out_, "%s\n", text.c_str());
+        }
+        fflush(out_);
+        drawn = true;
+        pause = terminal ? kRedrawEvery : kPlainLineEvery;
+    }
+    if (terminal && drawn) fputs("\033[K", out_);
+    fflush(out_);
+}
+
+PhaseTimes::PhaseTimes() : start_(now()), last_(start_) {}
+
+void PhaseTimes::finish(const char* phase) {
+    const double time = now();
+    phases_ += strprintf("%s%s %.2f s", phases_.empty() ? "" : ", ", phase, time - last_);
+    last_ = time;
+}
+
+void PhaseTimes::print() const { fprintf(stderr, "start-up took %.2f s: %s\n", last_ - start_, phases_.c_str()); }
+
+}  // namespace llmc

@@ -1,0 +1,12 @@
+// Vectorised host loops without -march flags: the loader picks the widest clone that the CPU runs.
+#pragma once
+
+// The build turns contraction off, so every clone rounds alike and gives the same bits.
+#if defined(__x86_64__) && !defined(__clang__)
+#define LLMC_VECTORIZED __attribute__((target_clones("avx512f", "avx2", "default")))
+#else
+#define LLMC_VECTORIZED
+#endif
+
+// For helpers of such a loop: a call that stayed a call would run at the baseline width.
+#define LLMC_INLINE inline __attribute__((always_inline))

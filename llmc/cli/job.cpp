@@ -1,0 +1,198 @@
+#include "llmc/cli/job.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+namespace {
+
+constexpr const char* kHellaSwagPath = "dev/data/hellaswag/hellaswag_val.bin";
+constexpr int64_t kLongestTextTail = 1 << 20;
+
+// Copies of a one-process trainer would each train alone, on the same data and the same GPU.
+void refuse_several_processes(const Options& options) {
+    constexpr const char* kRemedy = "this version trains in one process; start just one, with -d for a large batch";
+    if (options.processes > 1 || options.rank > 0) {
+        fail_usage("-pn %ld -pr %ld: %s", options.processes, options.rank, kRemedy);
+    }
+    for (const char* variable : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+        const char* count = getenv(variable);
+        if (count && strtol(count, nullptr, 10) > 1) fail_usage("%s is %s: %s", variable, count, kRemedy);
+    }
+}
+
+Options supported(Options options) {
+    refuse_several_processes(options);
+    if (options.resume) {
+        fail_usage("-y 1: this version saves models without optimizer state, and cannot resume; start a new run "
+                   "from a saved model with -e DIR/model_NNNNNNNN.bin");
+    }
+    if (options.hellaswag && exists(kHellaSwagPath)) fail_usage("-h 1: this version cannot score HellaSwag; use -h 0");
+    if (options.hellaswag) notice("-h 1: there is no %s, so HellaSwag is not scored", kHellaSwagPath);
+    if (options.save_every > 0 && options.output.empty()) notice("-n saves nothing without -o DIR");
+    return options;
+}
+
+std::optional<ModelFile> open_if_file(const std::string& name) {
+    const bool names_a_shape = name.find('/') == std::string::npos && (!exists(name) || is_folder(name));
+    if (names_a_shape && !ends_with(name, ".bin")) return std::nullopt;
+    return ModelFile(name);
+}
+
+StateFormat state_format(const Options& options, DType precision) {
+    if (precision == DType::FP32) return {};
+    if (options.state != "lean") return {options.master_weights == 1, DType::FP32};
+    if (options.has("--master-weights") && options.master_weights) {
+        fail_usage("--state lean keeps no master weights, and -w 1 asks for them; leave one of the two out");
+    }
+    return StateFormat::lean();
+}
+
+RunShape run_shape(const Options& options, const GPT2Config& config, DType precision) {
+    const int64_t B = options.batch, T = options.has("--seq-len") ? options.seq_len : std::min(options.seq_len, config.maxT);
+    if (T > config.maxT) fail_usage("-t %ld is more than the model's context; use -t %ld or less", T, config.maxT);
+    if (B * T > kMaxMicroBatchTokens) {
+        fail_usage("-b %ld -t %ld is %ld tokens in a micro-batch, and the limit is %ld; lower -b, and use -d for a "
+                   "large batch", B, T, B * T, kMaxMicroBatchTokens);
+    }
+    return {B, T, Recompute(options.recompute), state_format(options, precision)};
+}
+
+int64_t step_tokens(const Options& options, const RunShape& shape) {
+    const int64_t micro = shape.B * shape.T, total = options.total_batch < 0 ? micro : options.total_batch;
+    if (total % micro != 0) {
+        fail_usage("-d %ld is not a multiple of the %ld tokens in a micro-batch (-b %ld times -t %ld); use -d %ld, or "
+                   "change -b or -t", total, micro, shape.B, shape.T, round_up(total, micro));
+    }
+    return total;
+}
+
+// The options have already checked that the word is one of these.
+template <class T>
+T meaning_of(const std::string& word, std::initializer_list<std::pair<const char*, T>> meanings) {
+    return std::find_if(meanings.begin(), meanings.end(), [&](const auto& m) { return word == m.first; })->second;
+}
+
+Schedule make_schedule(const Job& job, const Corpus& corpus) {
+    const Options& o = job.options;
+    const int64_t steps = o.steps >= 0 ? o.steps : corpus.tokens() / job.tokens_per_step;
+    if (steps == 0 && o.steps < 0) {
+        fail("one epoch is %ld tokens, less than a step of %ld; set the steps with -x, or lower -d", corpus.tokens(),
+             job.tokens_per_step);
+    }
+    using Kind = Schedule::Kind;
+    const auto kind = meaning_of<Kind>(o.schedule, {{"cosine", Kind::Cosine},
+                                                    {"linear", Kind::Linear},
+                                                    {"constant", Kind::Constant},
+                                                    {"wsd", Kind::WarmupStableDecay}});
+    return {kind, float(o.learning_rate), float(o.final_fraction), o.warmup, steps};
+}
+
+}  // namespace
+
+ModelSource::ModelSource(const std::string& name)
+    : file(open_if_file(name)), layout(file ? file->config() : parse_descriptor(name)) {}
+
+Job::Job(Options flags, DType precision)
+    : options(supported(std::move(flags))),
+      precision(precision),
+      save_precision(meaning_of<DType>(options.save_precision,
+                                       {{"auto", precision}, {"fp32", DType::FP32}, {"bf16", DType::BF16}})),
+      model(options.model),
+      shape(run_shape(options, model.layout.config(), precision)),
+      tokens_per_step(step_tokens(options, shape)),
+      transfer{meaning_of<Staging>(options.staging,
+                                   {{"auto", Staging::Auto}, {"bulk", Staging::Bulk}, {"stream", Staging::Stream}}),
+               int64_t(std::ceil(options.host_memory * kGiB))},
+      retention{options.save_every, options.keep, options.keep_every} {}
+
+void Job::fit_memory(const Planner& planner, int64_t free_bytes) {
+    const auto stated = int64_t(options.device_memory * kGiB);
+    const int64_t available = options.device_memory == 0 ? free_bytes : std::min(stated, free_bytes);
+    const bool can_be_lean = precision == DType::BF16;
+    const MemoryBudget budget(planner, available, options.total_batch > 0 ? tokens_per_step / shape.T : 0, can_be_lean);
+
+    // A batch that is too large is the user's to lower. Only a model that is too large changes the numerics.
+    const bool may_choose = can_be_lean && options.state == "auto" && !options.has("--master-weights");
+    const RunShape least{1, shape.T, Recompute::Blocks, shape.state};
+    if (may_choose && !budget.fits(least)) {
+        shape.state = StateFormat::lean();
+        if (budget.fits(shape)) {
+            notice("using --state lean: full state needs at least %s, and %s is free",
+                   format_bytes(planner(least).total()).c_str(), format_bytes(available).c_str());
+        }
+    }
+    if (options.dry_run) fputs(budget.report(shape).c_str(), stdout);
+    budget.require(shape);
+    memory = planner(shape);
+}
+
+void Job::require_room_for_weights(int64_t free_bytes) const {
+    const int64_t bytes = model.layout.device_count() * size_of(precision);
+    if (bytes <= free_bytes) return;
+    fail("the weights of -e %s need %s of memory, and %s is free; choose a smaller model", options.model.c_str(),
+         format_bytes(bytes).c_str(), format_bytes(free_bytes).c_str());
+}
+
+bool JobData::wanted(const Job& job) {
+    const Options& o = job.options;
+    if (!o.dry_run || o.has("--train-data") || o.has("--val-data") || exists(o.train_data)) return true;
+    notice("no data was checked, because -i is not given");
+    return false;
+}
+
+JobData JobData::open(const Job& job) {
+    const Options& o = job.options;
+    const GPT2Config& config = job.model.layout.config();
+    const int64_t B = job.shape.B, T = job.shape.T;
+    const bool validates = o.val_every > 0 && o.val_batches != 0;
+
+    // -a 1 trains on the validation data, and needs -i only to take a text's tail.
+    const bool reads_train = !o.overfit || (o.has("--train-data") && !o.has("--val-data"));
+    Corpus train = reads_train ? Corpus("-i", o.train_data, config.V) : Corpus("-j", o.val_data, config.V);
+    std::optional<Corpus> validation;
+    if (!reads_train) {
+        validation = train;
+    } else if (train.is_text() && !o.has("--val-data")) {
+        validation = train.split_tail(std::min(train.tokens() / 10, kLongestTextTail));
+    } else if (o.overfit || (validates && (o.has("--val-data") || exists(o.val_data)))) {
+        validation.emplace("-j", o.val_data, config.V);
+    } else if (validates) {
+        notice("no validation, because -j is not given");
+    }
+    if (o.overfit) train = *validation;
+
+    JobData data{TrainLoader(train, {B, T, 1, o.seed, !o.overfit}), {}, {}, make_schedule(job, train)};
+    if (validates && validation) data.validation.emplace(*validation, B, T, o.val_batches);
+    if (o.sample_every > 0 || !o.tokenizer.empty()) data.tokenizer = Tokenizer::for_model(o.tokenizer, config.V);
+    if (T < config.maxT) notice("-t %ld trains only the first %ld of the model's %ld positions", T, T, config.maxT);
+    return data;
+}
+
+void print_settings(const Job& job, const JobData& data, const std::string& device, const std::string& libraries) {
+    const Options& o = job.options;
+    const ParameterLayout& layout = job.model.layout;
+    const StateFormat state = job.shape.state;
+    const std::pair<const char*, std::string> rows[] = {
+        {"model", job.model.file ? job.model.file->path() : strprintf("drawn with seed %ld", o.seed)},
+        {"shape", strprintf("%s, %ld parameters", layout.config().descriptor().c_str(), layout.parameter_count())},
+        {"device", device},
+        {"libraries", libraries},
+        {"precision", strprintf("%s weights%s, %s gradients and moments", name_of(job.precision),
+                                state.master ? " with FP32 masters" : "", name_of(state.dtype))},
+        {"memory", strprintf("%s with -r %d", format_bytes(job.memory.total()).c_str(), int(job.shape.recompute))},
+        {"data", strprintf("%ld tokens", data.train.corpus().tokens())},
+        {"step", strprintf("%ld tokens: %ld x (B %ld, T %ld)", job.tokens_per_step, job.micro_batches(), job.shape.B,
+                           job.shape.T)},
+        {"schedule", strprintf("%ld steps, %s, peak %g, warm-up %ld, final fraction %g, weight decay %g",
+                               data.schedule.steps, o.schedule.c_str(), o.learning_rate, o.warmup, o.final_fraction,
+                               o.weight_decay)},
+        {"output", o.output.empty() ? "none: give -o DIR to keep the model" : o.output},
+    };
+    for (const auto& [name, value] : rows) printf("| %-9s | %s\n", name, value.c_str());
+}
+
+}  // namespace llmc

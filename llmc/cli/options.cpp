@@ -1,0 +1,266 @@
+#include "llmc/cli/options.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+#include <variant>
+
+#include "llmc/base/error.h"
+#include "llmc/base/file.h"
+
+namespace llmc {
+namespace {
+
+struct Range {
+    double least = 0, most = 0;
+    bool automatic = false;  // -1 is allowed too
+};
+
+constexpr double kMostSteps = 2e9, kLargestFloat = 3e38;
+constexpr Range kSwitch{0, 1}, kCount{0, kMostSteps}, kPositive{1, kMostSteps}, kReal{0, kLargestFloat};
+constexpr Range kInterval{-kMostSteps, kMostSteps}, kGibibytes{0, 1e6};
+
+using Field = std::variant<std::monostate, int64_t Options::*, double Options::*, std::string Options::*, bool Options::*>;
+
+struct Flag {
+    const char* short_name;
+    const char* long_name;
+    const char* value;  // its name in the help; for a word, "a|b|c" also lists what is allowed
+    Field field;
+    Range range;
+    const char* help;
+};
+
+constexpr Flag heading(const char* title) { return {"", "", "", {}, {}, title}; }
+
+using O = Options;
+// clang-format off
+constexpr Flag kFlags[] = {
+    heading("Model and data"),
+    {"-e",  "--model",          "MODEL",  &O::model,          {}, "a model file; d6 ... d84; gpt3:c384 ... gpt3:c12288; or any shape, as gpt2:l4,c128,h4,t256,v257"},
+    {"-i",  "--train-data",     "GLOB",   &O::train_data,     {}, "token shards, or plain text for a model with v257"},
+    {"-j",  "--val-data",       "GLOB",   &O::val_data,       {}, "the same, for validation; unset, a text's last tenth serves"},
+    {"",    "--tokenizer",      "FILE",   &O::tokenizer,      {}, "decodes samples; unset, gpt2_tokenizer.bin if it is here"},
+    {"",    "--seed",           "N",      &O::seed,           {0, 4294967295.0}, "of the weights, the data order and the rounding"},
+    heading("Training"),
+    {"-b",  "--batch",          "N",      &O::batch,          {1, 1 << 26}, "sequences in a micro-batch"},
+    {"-t",  "--seq-len",        "N",      &O::seq_len,        {1, 1 << 20}, "tokens in a sequence; unset, no more than the model's context"},
+    {"-d",  "--total-batch",    "N",      &O::total_batch,    {1, kMostSteps, true}, "tokens in a step, a multiple of -b times -t; -1 is one micro-batch"},
+    {"-x",  "--steps",          "N",      &O::steps,          {0, kMostSteps, true}, "optimizer steps; -1 is one epoch"},
+    {"-k",  "--schedule",       "cosine|linear|constant|wsd", &O::schedule, {}, "of the learning rate"},
+    {"-l",  "--lr",             "X",      &O::learning_rate,  kReal, "peak learning rate"},
+    {"-u",  "--warmup",         "N",      &O::warmup,         kCount, "warm-up steps"},
+    {"-q",  "--final-lr-fraction", "X",   &O::final_fraction, kReal, "final learning rate, as a fraction of the peak"},
+    {"-c",  "--weight-decay",   "X",      &O::weight_decay,   kReal, "on matrices and embeddings"},
+    {"-sl", "--skip-loss",      "Z",      &O::skip_loss,      kReal, "skip an update whose loss has a z-score above this; 0 is off"},
+    {"-sg", "--skip-grad",      "Z",      &O::skip_grad,      kReal, "the same for the gradient norm"},
+    {"-a",  "--overfit",        "0|1",    &O::overfit,        kSwitch, "train on the first validation batches at every step"},
+    heading("Output"),
+    {"-o",  "--output",         "DIR",    &O::output,         {}, "folder for main.log and the models; the final model is always saved"},
+    {"-n",  "--save-every",     "N",      &O::save_every,     kCount, "steps between saves; 0 saves at the end only"},
+    {"-nk", "--keep",           "N",      &O::keep,           kCount, "recent saves to keep; 0 keeps all"},
+    {"-nm", "--keep-every",     "N",      &O::keep_every,     kCount, "also keep the saves at multiples of this step"},
+    {"-y",  "--resume",         "0|1",    &O::resume,         kSwitch, "1 is refused: this version cannot resume"},
+    {"",    "--save-precision", "auto|fp32|bf16", &O::save_precision, {}, "of model files; auto is the build's"},
+    heading("Evaluation"),
+    {"-v",  "--val-every",      "N",      &O::val_every,      kCount, "steps between validations; 0 is off"},
+    {"-m",  "--val-batches",    "N",      &O::val_batches,    {0, kMostSteps, true}, "batches in a validation; -1 is all"},
+    {"-s",  "--sample-every",   "N",      &O::sample_every,   kInterval, "steps between samples; 0 is off"},
+    {"-g",  "--sample-length",  "N",      &O::sample_length,  kPositive, "tokens in a sample, counting the start token"},
+    {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kSwitch, "this version cannot score HellaSwag"},
+    {"-lg", "--gpu-log-every",  "N",      &O::gpu_log_every,  kInterval, "steps between lines of GPU load, clocks and power; -1 is off"},
+    heading("Speed and memory"),
+    {"-r",  "--recompute",      "0|1|2|3", &O::recompute,     {0, 3}, "recompute in the backward pass: nothing, GELU, also LayerNorm, whole blocks"},
+    {"-w",  "--master-weights", "0|1",    &O::master_weights, kSwitch, "keep an FP32 copy of BF16 weights"},
+    {"",    "--state",          "auto|full|lean", &O::state,  {}, "gradients and moments in FP32 (full) or BF16 (lean); auto is full if that can fit"},
+    {"-f",  "--tf32",           "0|1",    &O::tf32,           kSwitch, "allow TF32 products in an FP32 build"},
+    {"-ge", "--gelu-fusion",    "0|1|2",  &O::gelu_fusion,    {0, 2, true}, "GELU inside the product: no, forward, both passes; -1 is no"},
+    {"",    "--attention",      "auto|own", &O::attention,    {}, "auto is cuDNN's kernel where it has one"},
+    {"",    "--staging",        "auto|bulk|stream", &O::staging, {}, "weights reach the GPU in one copy, or through a small ring"},
+    {"",    "--host-memory",    "GIB",    &O::host_memory,    kGibibytes, "host memory for staging; 0 is half of what is available"},
+    {"",    "--device-memory",  "GIB",    &O::device_memory,  kGibibytes, "plan for this much device memory; 0 is what is free"},
+    heading("Processes (this version runs one)"),
+    {"-z",  "--zero-stage",     "0|1|2",  &O::zero_stage,     {0, 2}, "ZeRO stage; all are the same in one process"},
+    {"-pn", "--processes",      "N",      &O::processes,      kPositive, "more than 1 is refused"},
+    {"-pr", "--rank",           "N",      &O::rank,           kCount, "of this process"},
+    {"-pg", "--gpus-per-node",  "N",      &O::gpus_per_node,  kPositive, "unused in one process"},
+    {"-pi", "--rendezvous",     "mpi|tcp|fs", &O::rendezvous, {}, "unused in one process; also -pm"},
+    {"-pf", "--rendezvous-folder", "DIR", &O::rendezvous_folder, {}, "unused in one process; also -pp"},
+    {"-ps", "--rendezvous-address", "IP", &O::rendezvous_address, {}, "unused in one process"},
+    heading("Instead of training"),
+    {"",    "--dry-run",        "",       &O::dry_run,        {}, "check the inputs and print the memory plan; needs no GPU with --device-memory"},
+    {"",    "--init-only",      "",       &O::init_only,      {}, "build the weights, print the times, and save them if -o is given"},
+    {"",    "--help",           "",       &O::help,           {}, "print this text; so does -h without a number"},
+    {"",    "--version",        "",       &O::version,        {}, "print the version"},
+};
+// clang-format on
+
+// llm.c's usage text gives these spellings, and its parser the others.
+constexpr std::pair<const char*, const char*> kAliases[] = {{"-pm", "-pi"}, {"-pp", "-pf"}};
+
+bool is_heading(const Flag& flag) { return std::holds_alternative<std::monostate>(flag.field); }
+
+std::string names_of(const Flag& flag) {
+    return *flag.short_name ? strprintf("%s (%s)", flag.short_name, flag.long_name) : flag.long_name;
+}
+
+size_t edit_distance(std::string_view a, std::string_view b) {
+    std::vector<size_t> row(b.size() + 1);
+    std::iota(row.begin(), row.end(), 0);
+    for (const char letter : a) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= b.size(); j++) {
+            const size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + size_t(letter != b[j - 1])});
+            diagonal = row[j];
+            row[j] = best;
+        }
+    }
+    return row.back();
+}
+
+// "wd" for --weight-decay
+std::string initials(std::string_view long_name) {
+    std::string letters;
+    for (size_t i = 2; i < long_name.size(); i++) {
+        if (long_name[i - 1] == '-') letters += long_name[i];
+    }
+    return letters;
+}
+
+const Flag& nearest_flag(const std::string& name) {
+    const std::string word = name.substr(std::min(name.find_first_not_of('-'), name.size()), 64);
+    const auto distance = [&](const Flag& flag) -> size_t {
+        if (is_heading(flag)) return SIZE_MAX;
+        const std::string_view long_word = flag.long_name + 2;
+        if (word == initials(flag.long_name) || starts_with(word, long_word)) return 0;
+        if (word.size() > 2 && long_word.find(word) != std::string::npos) return 1;
+        return std::min(edit_distance(word, long_word), edit_distance("-" + word, flag.short_name));
+    };
+    return *std::min_element(std::begin(kFlags), std::end(kFlags),
+                             [&](const Flag& a, const Flag& b) { return distance(a) < distance(b); });
+}
+
+const Flag* find_flag(std::string name) {
+    for (const auto& [alias, meaning] : kAliases) {
+        if (name == alias) name = meaning;
+    }
+    for (const Flag& flag : kFlags) {
+        if (!name.empty() && (name == flag.short_name || name == flag.long_name)) return &flag;
+    }
+    return nullptr;
+}
+
+[[noreturn]] void refuse_unknown(const std::string& name) {
+    if (!starts_with(name, "-")) {
+        fail_usage("'%s' is not a flag; if it came from a pattern such as data/*.bin, put that in quotes; see --help",
+                   name.c_str());
+    }
+    const Flag& nearest = nearest_flag(name);
+    fail_usage("unknown flag %s; the nearest is %s: %s; see --help", name.c_str(), names_of(nearest).c_str(),
+               nearest.help);
+}
+
+double parse_number(const Flag& flag, const std::string& text, bool whole) {
+    char* end = nullptr;
+    const double value = strtod(text.c_str(), &end);
+    const bool is_number = !text.empty() && text.find_first_not_of("0123456789+-.eE") == std::string::npos && *end == 0;
+    const Range& r = flag.range;
+    const bool in_range = (value >= r.least && value <= r.most) || (r.automatic && value == -1);
+    if (is_number && in_range && (!whole || value == std::floor(value))) return value;
+    fail_usage("%s is '%s', and must be %s from %.10g to %.10g%s", names_of(flag).c_str(), text.c_str(),
+               whole ? "a whole number" : "a number", r.least, r.most, r.automatic ? ", or -1" : "");
+}
+
+std::string parse_word(const Flag& flag, const std::string& text) {
+    const std::string choices = strprintf("|%s|", flag.value);
+    if (std::count(choices.begin(), choices.end(), '|') > 2) {
+        if (text.find('|') == std::string::npos && choices.find("|" + text + "|") != std::string::npos) return text;
+        fail_usage("%s is '%s', and must be one of %s", names_of(flag).c_str(), text.c_str(), flag.value);
+    }
+    // An unset shell variable would otherwise turn -o off unnoticed.
+    if (text.empty()) fail_usage("%s is empty; give it a %s, or leave it out", names_of(flag).c_str(), flag.value);
+    return text;
+}
+
+void assign(Options& options, const Flag& flag, const std::string& text) {
+    if (const auto* whole = std::get_if<int64_t O::*>(&flag.field)) {
+        options.**whole = int64_t(parse_number(flag, text, true));
+    } else if (const auto* real = std::get_if<double O::*>(&flag.field)) {
+        options.**real = parse_number(flag, text, false);
+    } else {
+        options.*std::get<std::string O::*>(flag.field) = parse_word(flag, text);
+    }
+    options.given.insert(flag.long_name);
+}
+
+std::string value_text(const Options& options, const Flag& flag) {
+    if (const auto* whole = std::get_if<int64_t O::*>(&flag.field)) return std::to_string(options.**whole);
+    if (const auto* real = std::get_if<double O::*>(&flag.field)) return strprintf("%g", options.**real);
+    if (const auto* word = std::get_if<std::string O::*>(&flag.field)) return options.**word;
+    return "";
+}
+
+// Continues `line` with the words of `text`, in a column from `indent` to `width`.
+std::string wrap(std::string line, const std::string& text, size_t indent, size_t width) {
+    std::string lines;
+    for (size_t at = 0; at < text.size();) {
+        const std::string word = text.substr(at, text.find(' ', at) - at);
+        if (line.size() + 1 + word.size() > width || (at == 0 && line.size() >= indent)) {
+            lines += line + "\n";
+            line.clear();
+        }
+        line.resize(std::max(line.size() + 1, indent), ' ');
+        line += word;
+        at += word.size() + 1;
+    }
+    return lines + line + "\n";
+}
+
+}  // namespace
+
+Options parse_options(const std::vector<std::string>& arguments) {
+    Options options;
+    for (size_t i = 0; i < arguments.size(); i++) {
+        const std::string& argument = arguments[i];
+        const size_t equals = starts_with(argument, "--") ? argument.find('=') : std::string::npos;
+        const bool value_follows = i + 1 < arguments.size() && !find_flag(arguments[i + 1]);
+        const std::string name = argument == "-h" && !value_follows ? "--help" : argument.substr(0, equals);
+        const Flag* flag = find_flag(name);
+        if (!flag) refuse_unknown(name);
+
+        if (const auto* on = std::get_if<bool O::*>(&flag->field)) {
+            if (equals != std::string::npos) fail_usage("%s takes no value; write it alone", flag->long_name);
+            options.**on = true;
+        } else if (equals != std::string::npos) {
+            assign(options, *flag, argument.substr(equals + 1));
+        } else if (value_follows) {
+            assign(options, *flag, arguments[++i]);
+        } else {
+            fail_usage("%s needs a value (%s): %s", names_of(*flag).c_str(), flag->value, flag->help);
+        }
+    }
+    return options;
+}
+
+std::string help_text(const std::string& program) {
+    constexpr size_t kIndent = 32, kWidth = 100;
+    const char* name = program.c_str();
+    std::string text = strprintf(
+        "Trains a GPT-2. Takes the flags and the files of llm.c's train_gpt2cu.\n\n"
+        "  %s -e gpt2:l4,c128,h4,t256,v257 -i notes.txt -x 1000 -l 2e-3 -o run\n"
+        "  %s -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n",
+        name, name);
+    for (const Flag& flag : kFlags) {
+        if (is_heading(flag)) {
+            text += strprintf("\n%s\n", flag.help);
+            continue;
+        }
+        const std::string standard = value_text(Options(), flag);
+        text += wrap(strprintf("  %-4s%s %s", flag.short_name, flag.long_name, flag.value),
+                     flag.help + (standard.empty() ? "" : " [" + standard + "]"), kIndent, kWidth);
+    }
+    return text + "\nDefaults are in brackets. Exit status: 0 done, 1 failed, 2 bad usage.\n";
+}
+
+}  // namespace llmc

@@ -1,0 +1,65 @@
+// On the CPU the "device" is the host: memory is the heap, and nothing is ever queued.
+#include "llmc/device.h"
+
+#include <cstring>
+#include <fstream>
+
+#include "llmc/base/error.h"
+#include "llmc/base/file.h"
+#include "llmc/base/host.h"
+#include "llmc/base/parallel.h"
+
+namespace llmc {
+namespace {
+
+std::string processor_name() {
+    std::ifstream info("/proc/cpuinfo");
+    for (std::string line; std::getline(info, line);) {
+        const size_t colon = line.find(": ");
+        if (starts_with(line, "model name") && colon != std::string::npos) return line.substr(colon + 2);
+    }
+    return "CPU";
+}
+
+}  // namespace
+
+struct Device::State {
+    std::string name = strprintf("%s, %d threads", processor_name().c_str(), thread_count());
+};
+
+bool Device::is_host() { return true; }
+
+Device::Device() : state_(std::make_unique<State>()) {}
+Device::~Device() = default;
+
+const std::string& Device::name() const { return state_->name; }
+int64_t Device::capacity_bytes() const { return available_host_memory(); }
+int64_t Device::free_bytes() { return available_host_memory(); }
+bool Device::shares_host_memory() const { return true; }
+std::string Device::telemetry() { return ""; }
+
+std::byte* Device::allocate(int64_t bytes, const char* what) { return allocate_host(bytes, what).release(); }
+void Device::release(std::byte* memory) noexcept { FreeHostMemory()(memory); }
+
+void Device::zero(void* memory, int64_t bytes) {
+    parallel_ranges(bytes, 16 * kMiB, [&](int64_t begin, int64_t end) {
+        memset(static_cast<std::byte*>(memory) + begin, 0, end - begin);
+    });
+}
+
+void Device::upload(void* to, const void* host, int64_t bytes) { memcpy(to, host, bytes); }
+void Device::download(void* host, const void* from, int64_t bytes) { memcpy(host, from, bytes); }
+void Device::synchronize() {}
+
+bool Device::pin(std::byte* /*host*/, int64_t /*bytes*/) { return true; }
+void Device::unpin(std::byte* /*host*/) noexcept {}
+
+struct CopyLane::State {};
+
+CopyLane::CopyLane(Device& /*device*/) {}
+CopyLane::~CopyLane() = default;
+void CopyLane::upload(void* to, const void* host, int64_t bytes) { memcpy(to, host, bytes); }
+void CopyLane::download(void* host, const void* from, int64_t bytes) { memcpy(host, from, bytes); }
+void CopyLane::wait() {}
+
+}  // namespace llmc

@@ -1,0 +1,82 @@
+// Matrix products, cut into tiles. The thread that computes a tile also applies what follows
+// (bias, GELU) while the tile is still in its cache.
+#include "llmc/cpu/kernel.h"
+
+namespace llmc {
+namespace {
+
+struct Tile {
+    int64_t rows, columns;
+};
+
+// Large tiles repack their operands least often; eight or more keep the threads busy.
+Tile choose_tile(int64_t m, int64_t n) {
+    constexpr int64_t kLargest = 768, kSmallest = 96, kFewestTiles = 8;
+    int64_t down = ceil_div(m, kLargest), across = ceil_div(n, kLargest);
+    while (down * across < kFewestTiles && std::max(m / down, n / across) >= 2 * kSmallest) {
+        (m / down > n / across ? down : across) *= 2;
+    }
+    return {round_up(ceil_div(m, down), 8), round_up(ceil_div(n, across), 16)};
+}
+
+// c (m, n) = a b + beta c; then finish(offset in c, column, count) on each row of each tile.
+template <class Finish>
+void product(Tensor<float, 2> c, Operand a, Operand b, int64_t k, float beta, Finish finish) {
+    const int64_t m = c.shape[0], n = c.shape[1];
+    const Tile tile = choose_tile(m, n);
+    const int64_t across = ceil_div(n, tile.columns);
+    parallel_for(ceil_div(m, tile.rows) * across, [&](int64_t index) {
+        const int64_t row = index / across * tile.rows, column = index % across * tile.columns;
+        const int64_t rows = std::min(tile.rows, m - row), columns = std::min(tile.columns, n - column);
+        const Operand a_rows{a.data + row * (a.transposed ? 1 : a.stride), a.stride, a.transposed};
+        const Operand b_columns{b.data + column * (b.transposed ? b.stride : 1), b.stride, b.transposed};
+        sgemm(c.data + row * n + column, n, a_rows, b_columns, rows, columns, k, 1, beta);
+        for (int64_t r = row; r < row + rows; r++) finish(r * n + column, column, columns);
+    });
+}
+
+void leave_as_is(int64_t /*offset*/, int64_t /*column*/, int64_t /*count*/) {}
+
+template <class Finish>
+void forward(Out<2> y, In<2> x, const Linear<In>& w, Finish finish) {
+    const int64_t I = x.shape[1];
+    product(y, {x.data, I}, {w.weight.data, I, true}, I, 0, [&](int64_t offset, int64_t column, int64_t count) {
+        if (w.bias.data) add_row(y.data + offset, w.bias.data + column, count);
+        finish(offset, column, count);
+    });
+}
+
+template <class Finish>
+void backward(Out<2> dx, const Linear<Grad>& dw, In<2> dy, In<2> x, const Linear<In>& w, Finish finish) {
+    const int64_t N = x.shape[0], I = x.shape[1], O = dy.shape[1];
+    product({floats(dw.weight), {O, I}}, {dy.data, O, true}, {x.data, I}, N, 1, leave_as_is);
+    product(dx, {dy.data, O}, {w.weight.data, I}, O, 0, finish);
+    if (!dw.bias.data) return;
+    parallel_ranges(O, kTaskColumns, [&](int64_t begin, int64_t end) {
+        float sum[kTaskColumns] = {};
+        for (int64_t n = 0; n < N; n++) add_row(sum, dy.data + n * O + begin, end - begin);
+        add_row(floats(dw.bias) + begin, sum, end - begin);
+    });
+}
+
+}  // namespace
+
+void Ops::linear(Out<2> y, In<2> x, const Linear<In>& w) { forward(y, x, w, leave_as_is); }
+
+void Ops::linear_gelu(Out<2> y, Out<2> pre, In<2> x, const Linear<In>& w) {
+    forward(pre, x, w, [&](int64_t offset, int64_t /*column*/, int64_t count) {
+        gelu_row(y.data + offset, pre.data + offset, count);
+    });
+}
+
+void Ops::linear_backward(Out<2> dx, const Linear<Grad>& dw, In<2> dy, In<2> x, const Linear<In>& w) {
+    backward(dx, dw, dy, x, w, leave_as_is);
+}
+
+void Ops::gelu_linear_backward(Out<2> dpre, const Linear<Grad>& dw, In<2> dy, In<2> x, In<2> pre, const Linear<In>& w) {
+    backward(dpre, dw, dy, x, w, [&](int64_t offset, int64_t /*column*/, int64_t count) {
+        gelu_backward_row(dpre.data + offset, pre.data + offset, count);
+    });
+}
+
+}  // namespace llmc

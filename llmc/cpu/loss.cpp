@@ -1,0 +1,41 @@
+#include "llmc/cpu/kernel.h"
+
+namespace llmc {
+namespace {
+
+// The loss comes from the logits, not from the probability, which may underflow.
+LLMC_VECTORIZED float row_loss(const float* logits, int32_t target, int64_t V) {
+    const float largest = max_of(logits, V);
+    return logf(sum_of(V, [&](int64_t i) { return exp_approx(logits[i] - largest); })) + (largest - logits[target]);
+}
+
+LLMC_VECTORIZED float row_loss_and_gradient(float* logits, int32_t target, int64_t V, float scale) {
+    const float largest = max_of(logits, V), gap = largest - logits[target];
+    for (int64_t i = 0; i < V; i++) logits[i] = exp_approx(logits[i] - largest);
+    const float sum = sum_of(V, [&](int64_t i) { return logits[i]; }), factor = scale / sum;
+    for (int64_t i = 0; i < V; i++) logits[i] *= factor;
+    logits[target] -= scale;
+    return logf(sum) + gap;
+}
+
+}  // namespace
+
+void Ops::cross_entropy(Span<float> losses, In<2> logits, Span<const int32_t> targets, int64_t V) {
+    const int64_t width = logits.shape[1];
+    for_each_row(logits.shape[0], width, [&](int64_t n) {
+        losses.data[n] = targets.data[n] < 0 ? 0 : row_loss(logits.data + n * width, targets.data[n], V);
+    });
+}
+
+void Ops::cross_entropy_with_gradient(Span<float> losses, Out<2> logits, Span<const int32_t> targets, int64_t V,
+                                      float scale) {
+    const int64_t width = logits.shape[1];
+    for_each_row(logits.shape[0], width, [&](int64_t n) {
+        float* row = logits.data + n * width;
+        const bool ignored = targets.data[n] < 0;
+        losses.data[n] = ignored ? 0 : row_loss_and_gradient(row, targets.data[n], V, scale);
+        std::fill(ignored ? row : row + V, row + width, 0.F);
+    });
+}
+
+}  // namespace llmc

@@ -1,0 +1,33 @@
+// The CPU back end's set-up, and its one call into the BLAS.
+#include <cblas.h>
+
+#include <cstring>
+
+#include "llmc/base/error.h"
+#include "llmc/cpu/kernel.h"
+#include "llmc/random/normal.h"
+
+namespace llmc {
+
+int64_t Ops::workspace_bytes(const OpsConfig& /*config*/) { return 0; }
+
+Ops::Ops(Device& /*device*/, const OpsConfig& /*config*/) {
+    // Our threads each call the BLAS on a tile. Its OpenMP build notices that by itself.
+    if (openblas_get_parallel() == OPENBLAS_THREAD) openblas_set_num_threads(1);
+    if (strcmp(openblas_get_corename(), "Prescott") == 0 && widest_simd() != Simd::Portable) {
+        notice("this OpenBLAS does not know this processor and uses its slowest kernels; set OPENBLAS_CORETYPE=%s",
+               widest_simd() == Simd::Avx512 ? "SkylakeX" : "Haswell");
+    }
+}
+
+Ops::~Ops() = default;
+
+std::string Ops::describe() { return strprintf("OpenBLAS (%s kernels)", openblas_get_corename()); }
+
+void sgemm(float* c, int64_t c_stride, Operand a, Operand b, int64_t m, int64_t n, int64_t k, float alpha, float beta) {
+    const auto op = [](Operand operand) { return operand.transposed ? CblasTrans : CblasNoTrans; };
+    cblas_sgemm(CblasRowMajor, op(a), op(b), int(m), int(n), int(k), alpha, a.data, int(a.stride), b.data,
+                int(b.stride), beta, c, int(c_stride));
+}
+
+}  // namespace llmc

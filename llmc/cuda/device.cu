@@ -1,0 +1,205 @@
+#include "llmc/device.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <future>
+#include <optional>
+
+#include "llmc/base/host.h"
+#include "llmc/cuda/runtime.cuh"
+#include "llmc/cuda/telemetry.h"
+#include "llmc/ops.h"
+
+namespace llmc {
+namespace {
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+
+// Small uploads pass through a ring of pinned slots, so that the host can run ahead of the device.
+constexpr int kUploadSlots = 8;
+constexpr int64_t kUploadSlotBytes = kMiB;
+
+constexpr const char* kUseCpuBuild = "to train on the CPU instead, run `make train_gpt2` and use ./train_gpt2";
+
+// Its presence tells whether this binary holds code for this GPU.
+__global__ void empty_kernel() {}
+
+Stream make_stream() {
+    cudaStream_t stream = nullptr;
+    check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    return Stream(stream);
+}
+
+std::string version_text(int version) { return strprintf("%d.%d", version / 1000, version % 1000 / 10); }
+
+cudaDeviceProp find_gpu() {
+    int count = 0, driver = 0;
+    const cudaError_t status = cudaGetDeviceCount(&count);
+    cudaDriverGetVersion(&driver);
+    if (driver == 0) fail("no GPU: the NVIDIA driver is not installed, or not visible here; %s", kUseCpuBuild);
+    if (status == cudaErrorInsufficientDriver) {
+        fail("the NVIDIA driver supports CUDA %s, and this program was built with CUDA %s; update the driver, or "
+             "rebuild with an older toolkit; %s",
+             version_text(driver).c_str(), version_text(CUDART_VERSION).c_str(), kUseCpuBuild);
+    }
+    if (status != cudaSuccess || count == 0) {
+        fail("no GPU: %s; check nvidia-smi and CUDA_VISIBLE_DEVICES; %s", cudaGetErrorString(status), kUseCpuBuild);
+    }
+    cudaDeviceProp gpu{};
+    check(cudaGetDeviceProperties(&gpu, 0), "describe the GPU");
+    if (kPrecision == DType::BF16 && gpu.major < 8) {
+        fail("BF16 needs compute capability 8.0 (Ampere), and the %s has %d.%d; use the FP32 build: "
+             "make train_gpt2cu PRECISION=FP32",
+             gpu.name, gpu.major, gpu.minor);
+    }
+    return gpu;
+}
+
+}  // namespace
+
+struct Device::State {
+    cudaDeviceProp gpu = find_gpu();
+    std::string name = gpu.name;
+    Stream stream;
+    HostMemory ring = allocate_host(kUploadSlots * kUploadSlotBytes, "the upload ring");
+    std::array<Event, kUploadSlots> slot_sent;
+    int next_slot = 0;
+    std::optional<Telemetry> telemetry;
+    std::shared_future<void> context = std::async(std::launch::async, [this] { create_context(); });
+
+    void create_context() {
+        check(cudaSetDevice(0), "create a context");
+        cudaFuncAttributes attributes{};
+        if (const cudaError_t status = cudaFuncGetAttributes(&attributes, empty_kernel); status != cudaSuccess) {
+            fail("this program's kernels do not load on the %s: %s; rebuild it with GPU_COMPUTE_CAPABILITY=%d%d",
+                 gpu.name, cudaGetErrorString(status), gpu.major, gpu.minor);
+        }
+        stream = make_stream();
+        for (Event& sent : slot_sent) {
+            cudaEvent_t event = nullptr;
+            check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+            sent.reset(event);
+        }
+        // Unpinned, the ring is slower and still right.
+        if (cudaHostRegister(ring.get(), kUploadSlots * kUploadSlotBytes, cudaHostRegisterDefault) != cudaSuccess) {
+            cudaGetLastError();
+        }
+    }
+};
+
+cudaStream_t compute_stream(Device& device) {
+    device.state().context.get();
+    return device.state().stream.get();
+}
+
+int multiprocessor_count(Device& device) { return device.state().gpu.multiProcessorCount; }
+
+bool Device::is_host() { return false; }
+
+Device::Device() : state_(std::make_unique<State>()) {}
+
+Device::~Device() {
+    state_->context.wait();
+    if (state_->stream) cudaStreamSynchronize(state_->stream.get());
+    unpin(state_->ring.get());
+}
+
+const std::string& Device::name() const { return state_->name; }
+bool Device::shares_host_memory() const { return state_->gpu.integrated != 0; }
+
+int64_t Device::capacity_bytes() const {
+    return shares_host_memory() ? available_host_memory() : int64_t(state_->gpu.totalGlobalMem);
+}
+
+int64_t Device::free_bytes() {
+    state_->context.get();
+    // In a shared pool, CUDA counts the page cache as taken.
+    if (shares_host_memory()) return available_host_memory();
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "report its free memory");
+    return int64_t(free);
+}
+
+std::string Device::telemetry() {
+    const cudaDeviceProp& gpu = state_->gpu;
+    if (!state_->telemetry) {
+        state_->telemetry.emplace(strprintf("%08x:%02x:%02x.0", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID));
+    }
+    return state_->telemetry->read();
+}
+
+std::byte* Device::allocate(int64_t bytes, const char* what) {
+    state_->context.get();
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, bytes);
+    if (status == cudaErrorMemoryAllocation) {
+        cudaGetLastError();
+        fail("out of GPU memory: %s for %s, with %s free; stop other programs on this GPU, or lower -b",
+             format_bytes(bytes).c_str(), what, format_bytes(free_bytes()).c_str());
+    }
+    check(status, "allocate memory");
+    return static_cast<std::byte*>(memory);
+}
+
+void Device::release(std::byte* memory) noexcept { cudaFree(memory); }
+
+void Device::zero(void* memory, int64_t bytes) {
+    check(cudaMemsetAsync(memory, 0, bytes, compute_stream(*this)), "clear memory");
+}
+
+void Device::upload(void* to, const void* host, int64_t bytes) {
+    cudaStream_t stream = compute_stream(*this);
+    for (int64_t done = 0; done < bytes; done += kUploadSlotBytes) {
+        const int64_t part = std::min(kUploadSlotBytes, bytes - done);
+        std::byte* slot = state_->ring.get() + state_->next_slot * kUploadSlotBytes;
+        cudaEvent_t sent = state_->slot_sent[state_->next_slot].get();
+        state_->next_slot = (state_->next_slot + 1) % kUploadSlots;
+        check(cudaEventSynchronize(sent), "finish its queued work");
+        memcpy(slot, static_cast<const std::byte*>(host) + done, part);
+        check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, slot, part, cudaMemcpyHostToDevice, stream), "upload");
+        check(cudaEventRecord(sent, stream), "record an event");
+    }
+}
+
+void Device::download(void* host, const void* from, int64_t bytes) {
+    check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, compute_stream(*this)), "download");
+    synchronize();
+}
+
+void Device::synchronize() { check(cudaStreamSynchronize(compute_stream(*this)), "finish its queued work"); }
+
+bool Device::pin(std::byte* host, int64_t bytes) {
+    state_->context.get();
+    if (cudaHostRegister(host, bytes, cudaHostRegisterDefault) == cudaSuccess) return true;
+    cudaGetLastError();
+    return false;
+}
+
+void Device::unpin(std::byte* host) noexcept {
+    if (cudaHostUnregister(host) != cudaSuccess) cudaGetLastError();
+}
+
+struct CopyLane::State {
+    Stream stream;
+};
+
+CopyLane::CopyLane(Device& device) : state_(std::make_unique<State>()) {
+    device.state().context.get();
+    state_->stream = make_stream();
+}
+
+CopyLane::~CopyLane() { cudaStreamSynchronize(state_->stream.get()); }
+
+void CopyLane::upload(void* to, const void* host, int64_t bytes) {
+    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, state_->stream.get()), "upload");
+}
+
+void CopyLane::download(void* host, const void* from, int64_t bytes) {
+    check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, state_->stream.get()), "download");
+}
+
+void CopyLane::wait() { check(cudaStreamSynchronize(state_->stream.get()), "finish a copy"); }
+
+}  // namespace llmc

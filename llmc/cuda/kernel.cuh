@@ -1,0 +1,195 @@
+// The whole vocabulary of our kernels: one launch helper, packs of eight values, and reductions.
+// dev/test/emulator provides the CUDA names used here, and so runs the same kernels on a CPU.
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_runtime.h>
+
+#include "llmc/cuda/runtime.cuh"
+#include "llmc/formulas.h"
+
+namespace llmc {
+
+constexpr int kWarp = 32;
+constexpr int kThreads = 256;  // a block, unless a kernel says otherwise
+
+// Grids are one-dimensional: that axis alone is long enough for every shape.
+struct Grid {
+    int64_t blocks;
+    int threads = kThreads;
+    size_t shared_bytes = 0;
+};
+
+inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }
+
+template <class... Parameters, class... Arguments>
+void launch(cudaStream_t stream, void (*kernel)(Parameters...), Grid grid, Arguments... arguments) {
+    constexpr size_t kSharedWithoutAsking = size_t{48} * 1024;
+    if (grid.shared_bytes > kSharedWithoutAsking) {
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)),
+              "reserve shared memory");
+    }
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(unsigned(grid.blocks));
+    config.blockDim = dim3(unsigned(grid.threads));
+    config.dynamicSmemBytes = grid.shared_bytes;
+    config.stream = stream;
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
+}
+
+__device__ __forceinline__ int thread_in_block() { return int(threadIdx.x); }
+__device__ __forceinline__ int threads_in_block() { return int(blockDim.x); }
+__device__ __forceinline__ int64_t block_in_grid() { return blockIdx.x; }
+__device__ __forceinline__ int64_t blocks_in_grid() { return gridDim.x; }
+__device__ __forceinline__ int64_t thread_in_grid() { return block_in_grid() * threads_in_block() + thread_in_block(); }
+
+extern __shared__ float4 dynamic_shared_memory[];
+
+// The block's Grid::shared_bytes.
+template <class T>
+__device__ __forceinline__ T& shared_memory() {
+    void* memory = dynamic_shared_memory;
+    return *static_cast<T*>(memory);
+}
+
+// ---- Packs: eight neighbours of a row, in registers. Memory moves 16 bytes at a time.
+
+constexpr int kPack = 8;
+
+struct Pack {
+    float at[kPack];
+
+    __device__ __forceinline__ float& operator[](int i) { return at[i]; }
+    __device__ __forceinline__ float operator[](int i) const { return at[i]; }
+    __device__ __forceinline__ Pack& operator+=(const Pack& other) {
+        for (int i = 0; i < kPack; i++) at[i] += other[i];
+        return *this;
+    }
+};
+
+__device__ __forceinline__ Pack load(const float* from) {
+    const float4 a = reinterpret_cast<const float4*>(from)[0], b = reinterpret_cast<const float4*>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+__device__ __forceinline__ Pack unpack(uint4 words) {
+    const auto low = [](uint32_t word) { return __uint_as_float(word << 16); };
+    const auto high = [](uint32_t word) { return __uint_as_float(word & 0xffff0000); };
+    return {{low(words.x), high(words.x), low(words.y), high(words.y), low(words.z), high(words.z), low(words.w),
+             high(words.w)}};
+}
+
+__device__ __forceinline__ Pack load(const bf16* from) { return unpack(*reinterpret_cast<const uint4*>(from)); }
+
+__device__ __forceinline__ uint32_t two_bf16(float low, float high) {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return pair.x | uint32_t{pair.y} << 16;
+}
+
+// Stores return the values as they now stand in memory.
+__device__ __forceinline__ Pack store(float* to, const Pack& p) {
+    reinterpret_cast<float4*>(to)[0] = {p[0], p[1], p[2], p[3]};
+    reinterpret_cast<float4*>(to)[1] = {p[4], p[5], p[6], p[7]};
+    return p;
+}
+
+__device__ __forceinline__ Pack store(bf16* to, const Pack& p) {
+    const uint4 words{two_bf16(p[0], p[1]), two_bf16(p[2], p[3]), two_bf16(p[4], p[5]), two_bf16(p[6], p[7])};
+    *reinterpret_cast<uint4*>(to) = words;
+    return unpack(words);
+}
+
+// `index` is the global index of p[0].
+__device__ __forceinline__ void store_stochastically(float* to, const Pack& p, RoundingKey /*key*/, int64_t /*index*/) {
+    store(to, p);
+}
+
+__device__ __forceinline__ void store_stochastically(bf16* to, const Pack& p, RoundingKey key, int64_t index) {
+    const auto two = [&](int i, uint64_t noise) {
+        return round_stochastically(p[i], uint16_t(noise)).bits |
+               uint32_t{round_stochastically(p[i + 1], uint16_t(noise >> 16)).bits} << 16;
+    };
+    const uint64_t first = key.noise(index >> 2), second = key.noise((index >> 2) + 1);
+    *reinterpret_cast<uint4*>(to) = {two(0, first), two(2, first >> 32), two(4, second), two(6, second >> 32)};
+}
+
+// A Grad, as kernels add to it.
+class GradSink {
+public:
+    template <int Rank>
+    explicit GradSink(const Grad<Rank>& grad)
+        : data_(grad.data), dtype_(grad.dtype), key_(grad.key), first_index_(grad.first_index) {}
+
+    __device__ __forceinline__ void add(int64_t index, const Pack& values) const {
+        if (dtype_ == DType::FP32) {
+            add_to(static_cast<float*>(data_), index, values);
+        } else {
+            add_to(static_cast<bf16*>(data_), index, values);
+        }
+    }
+
+private:
+    template <class T>
+    __device__ __forceinline__ void add_to(T* data, int64_t index, Pack values) const {
+        store_stochastically(data + index, values += load(data + index), key_, first_index_ + index);
+    }
+
+    void* data_;
+    DType dtype_;
+    RoundingKey key_;
+    int64_t first_index_;
+};
+
+// ---- Reductions. Every thread that takes part gets the result, in the same order of operations.
+
+struct Sum {
+    static constexpr float kIdentity = 0;
+    template <class T>
+    __device__ __forceinline__ T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Max {
+    static constexpr float kIdentity = -3.4e38F;  // finite, so that subtracting it from itself gives 0
+    __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Over aligned groups of `Lanes` lanes, among the lanes that lie `Stride` apart. The whole warp must call it.
+template <class Op, int Lanes = kWarp, int Stride = 1, class T>
+__device__ __forceinline__ T warp_reduce(T value) {
+    for (int distance = Lanes / 2; distance >= Stride; distance /= 2) {
+        value = Op()(value, __shfl_xor_sync(0xffffffff, value, distance));
+    }
+    return value;
+}
+
+template <int Stride = 1>
+__device__ __forceinline__ Pack warp_sum(Pack pack) {
+    for (int i = 0; i < kPack; i++) pack[i] = warp_reduce<Sum, kWarp, Stride>(pack[i]);
+    return pack;
+}
+
+// Several values share one pair of barriers. The whole block must call it.
+template <class Op, class T, int Count>
+__device__ __forceinline__ void block_reduce(T (&values)[Count]) {
+    __shared__ T of_warp[Count][kWarp];
+    const int lane = thread_in_block() % kWarp, warp = thread_in_block() / kWarp;
+    for (int i = 0; i < Count; i++) {
+        const T partial = warp_reduce<Op>(values[i]);
+        if (lane == 0) of_warp[i][warp] = partial;
+    }
+    __syncthreads();
+    for (int i = 0; i < Count; i++) {
+        values[i] = warp_reduce<Op>(lane < threads_in_block() / kWarp ? of_warp[i][lane] : T(Op::kIdentity));
+    }
+    __syncthreads();  // the next call writes of_warp again
+}
+
+template <class Op, class T>
+__device__ __forceinline__ T block_reduce(T value) {
+    T values[1] = {value};
+    block_reduce<Op>(values);
+    return values[0];
+}
+
+}  // namespace llmc

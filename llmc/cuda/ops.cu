@@ -1,0 +1,76 @@
+// The CUDA back end's set-up: the size of its workspace, and its libraries.
+#include <algorithm>
+
+#include "llmc/cuda/state.cuh"
+
+namespace llmc {
+namespace {
+
+constexpr int64_t kBlasBytes = 64 * kMiB;
+constexpr int64_t kPartialSumBytes = 32 * kMiB;
+
+bool wants_cudnn(const OpsConfig& config) { return kPrecision == DType::BF16 && config.allow_cudnn; }
+
+CudnnAttention::Shape cudnn_shape(const AttentionShape& s) { return {s.B, s.T, s.H, s.D}; }
+
+int64_t scratch_bytes(const OpsConfig& config) {
+    const AttentionShape& s = config.attention;
+    const int64_t token_groups = (3 * s.B * s.T + 1) * int64_t{sizeof(int32_t)};
+    const int64_t attention_rows = s.B * s.H * s.T * int64_t{sizeof(float)};
+    const int64_t cudnn = wants_cudnn(config) ? CudnnAttention::workspace_allowance(cudnn_shape(s)) : 0;
+    const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * int64_t{sizeof(float)} : 0;
+    return std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, product});
+}
+
+}  // namespace
+
+Ops::State::State(Device& device, const OpsConfig& config)
+    : device(device),
+      config(config),
+      stream(compute_stream(device)),
+      multiprocessors(multiprocessor_count(device)),
+      blas_memory(device, kBlasBytes, "cuBLASLt's workspace"),
+      scratch_memory(device, scratch_bytes(config), "the kernels' workspace") {
+    loading_blas = std::async(std::launch::async, [this] {
+        return std::make_unique<Blas>(stream, blas_memory.data(), blas_memory.bytes(), this->config.allow_tf32);
+    });
+    if (!wants_cudnn(config)) return;
+    planning_cudnn = std::async(std::launch::async, [this] {
+        return CudnnAttention::plan(cudnn_shape(this->config.attention), stream, scratch<void>(), scratch_memory.bytes());
+    });
+}
+
+int64_t Ops::State::partial_rows(int64_t wanted, int64_t width) const {
+    return std::clamp<int64_t>(wanted, 1, kPartialSumBytes / (width * int64_t{sizeof(float)}));
+}
+
+CudnnAttention* Ops::State::cudnn_for(const AttentionShape& shape) {
+    if (!(shape == config.attention)) return nullptr;
+    try {
+        if (planning_cudnn.valid()) cudnn = planning_cudnn.get();
+    } catch (const std::exception& refusal) {
+        abandon_cudnn(refusal.what());
+    }
+    return cudnn.get();
+}
+
+void Ops::State::abandon_cudnn(const char* reason) {
+    const AttentionShape& s = config.attention;
+    notice("using our own, slower attention kernel for B %ld, T %ld, %ld heads of %ld: %.300s", s.B, s.T, s.H, s.D,
+           reason);
+    device.synchronize();
+    cudnn.reset();
+}
+
+int64_t Ops::workspace_bytes(const OpsConfig& config) { return kBlasBytes + scratch_bytes(config); }
+
+Ops::Ops(Device& device, const OpsConfig& config) : state_(std::make_unique<State>(device, config)) {}
+
+Ops::~Ops() { cudaStreamSynchronize(state_->stream); }
+
+std::string Ops::describe() {
+    const CudnnAttention* cudnn = state_->cudnn_for(state_->config.attention);
+    return state_->blas().describe() + ", " + (cudnn ? cudnn->describe() : "own") + " attention";
+}
+
+}  // namespace llmc

@@ -1,0 +1,35 @@
+// Host-side plumbing that the CUDA back end's files share.
+#pragma once
+#include <cuda_runtime.h>
+
+#include <memory>
+#include <type_traits>
+
+#include "llmc/base/error.h"
+#include "llmc/device.h"
+
+namespace llmc {
+
+inline void check(cudaError_t status, const char* doing) {
+    if (status == cudaSuccess) return;
+    fail("CUDA failed to %s: %s (%s); check the GPU with nvidia-smi", doing, cudaGetErrorString(status),
+         cudaGetErrorName(status));
+}
+
+// Owns a library handle: Owned<cudaStream_t, cudaStreamDestroy>.
+template <auto Destroy>
+struct Destroyer {
+    template <class Handle>
+    void operator()(Handle handle) const noexcept {
+        Destroy(handle);
+    }
+};
+template <class Handle, auto Destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
+
+// Waits for the context if it is still being created.
+cudaStream_t compute_stream(Device& device);
+
+int multiprocessor_count(Device& device);
+
+}  // namespace llmc

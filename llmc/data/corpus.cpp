@@ -1,0 +1,135 @@
+#include "llmc/data/corpus.h"
+
+#include <algorithm>
+
+#include "llmc/base/bin_header.h"
+#include "llmc/base/error.h"
+#include "llmc/base/host.h"
+#include "llmc/data/text.h"
+
+namespace llmc {
+namespace {
+
+constexpr int32_t kShardVersion = 1;
+constexpr int64_t kTokenBytes = sizeof(uint16_t);
+
+// Enough to catch the wrong tokenizer at once, without reading a terabyte first.
+constexpr int64_t kTokensCheckedAhead = 1 << 16;
+
+bool is_plain_text(const File& file) { return !ends_with(file.path(), ".bin") && !recognise(file); }
+
+Shard open_shard(const char* flag, const File& file) {
+    const std::string remedy = strprintf("give %s token shards or plain text", flag);
+    const BinHeader header = read_header(file, Magic::Shard, remedy.c_str());
+    if (header[1] != kShardVersion) {
+        fail("'%s' has shard format version %d, and only %d can be read; tokenize the data again", file.path().c_str(),
+             header[1], kShardVersion);
+    }
+    const int64_t tokens = uint32_t(header[2]);
+    check_file_size(file, kHeaderBytes + tokens * kTokenBytes);
+    return {file.path(), tokens, nullptr, 0};
+}
+
+// Each file is one document, opened by the end-of-text token.
+Shard join_texts(const std::string& pattern, const std::vector<std::string>& paths) {
+    auto tokens = std::make_shared<std::vector<uint16_t>>();
+    for (const std::string& path : paths) {
+        const std::string text = read_text(File::open_to_read(path));
+        const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+        tokens->push_back(kByteVocabulary - 1);
+        tokens->insert(tokens->end(), bytes, bytes + text.size());
+    }
+    return {pattern, int64_t(tokens->size()), tokens, 0};
+}
+
+}  // namespace
+
+Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V) : flag_(flag), V_(V) {
+    const std::vector<std::string> paths = expand_glob(pattern);
+    if (paths.empty()) {
+        fail("%s '%s' matches no file; give %s token shards, or plain text for a model with v257", flag,
+             pattern.c_str(), flag);
+    }
+    std::vector<std::string> texts;
+    int64_t text_bytes = 0;
+    for (const std::string& path : paths) {
+        const File file = File::open_to_read(path);
+        if (is_plain_text(file)) {
+            texts.push_back(path);
+            text_bytes += file.size();
+        } else {
+            shards_.push_back(open_shard(flag, file));
+        }
+    }
+    if (texts.empty()) {
+        std::vector<int32_t> tokens(kTokensCheckedAhead);
+        for (size_t i = 0; i < shards_.size(); i++) {
+            read(i, 0, std::min(shards_[i].tokens, kTokensCheckedAhead), tokens.data());
+        }
+        return;
+    }
+    if (!shards_.empty()) {
+        fail("%s matches both a token shard ('%s') and another file ('%s'); narrow the pattern", flag,
+             shards_[0].path.c_str(), texts[0].c_str());
+    }
+    if (V != kByteVocabulary) {
+        fail("%s '%s' is plain text, which is read as bytes, and this model's vocabulary is %ld, not %ld; use a "
+             "byte-level model such as -e gpt2:l4,c128,h4,t256,v257, or tokenize the text into shards",
+             flag, texts[0].c_str(), V, kByteVocabulary);
+    }
+    if (text_bytes > kMaxTextBytes) {
+        fail("%s '%s' is %s of text, and the limit is %s; tokenize it into shards", flag, pattern.c_str(),
+             format_bytes(text_bytes).c_str(), format_bytes(kMaxTextBytes).c_str());
+    }
+    shards_.push_back(join_texts(pattern, texts));
+}
+
+int64_t Corpus::tokens() const {
+    int64_t total = 0;
+    for (const Shard& shard : shards_) total += shard.tokens;
+    return total;
+}
+
+void Corpus::read(size_t shard, int64_t first, int64_t count, int32_t* out) try {
+    const Shard& source = shards_[shard];
+    if (source.text) {
+        std::copy_n(source.text->data() + source.first + first, count, out);
+        return;
+    }
+    if (!open_ || open_->path() != source.path) open_ = std::make_shared<File>(File::open_to_read(source.path));
+    std::vector<uint16_t> ids(count);
+    open_->read_at(kHeaderBytes + first * kTokenBytes, ids.data(), count * kTokenBytes);
+    const auto bad = std::find_if(ids.begin(), ids.end(), [&](uint16_t id) { return id >= V_; });
+    if (bad != ids.end()) {
+        fail("'%s' has the token id %d at position %ld, and the model's vocabulary is %ld; the shard is damaged, or "
+             "was made with another tokenizer: tokenize the data again, or use a model with a larger vocabulary",
+             source.path.c_str(), *bad, first + (bad - ids.begin()), V_);
+    }
+    std::copy(ids.begin(), ids.end(), out);
+} catch (const Error& error) {
+    throw DataError(error.what());
+}
+
+Corpus Corpus::split_tail(int64_t tokens) {
+    Shard& head = shards_[0];
+    head.tokens -= tokens;
+    return {flag_, Shard{head.path, tokens, head.text, head.first + head.tokens}, V_};
+}
+
+void Corpus::drop_shards_without_a_batch(int64_t batch_tokens) {
+    const auto by_length = [](const Shard& a, const Shard& b) { return a.tokens < b.tokens; };
+    const Shard& longest = *std::max_element(shards_.begin(), shards_.end(), by_length);
+    if (longest.tokens <= batch_tokens) {
+        fail("%s '%s' has %ld tokens to train on, and one micro-batch needs %ld; lower -b or -t, or use more data", flag_,
+             longest.path.c_str(), longest.tokens, batch_tokens + 1);
+    }
+    const auto is_short = [&](const Shard& shard) {
+        if (shard.tokens > batch_tokens) return false;
+        notice("skipping '%s': it has %ld tokens, and one micro-batch needs %ld", shard.path.c_str(), shard.tokens,
+               batch_tokens + 1);
+        return true;
+    };
+    shards_.erase(std::remove_if(shards_.begin(), shards_.end(), is_short), shards_.end());
+}
+
+}  // namespace llmc

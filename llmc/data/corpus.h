@@ -1,0 +1,59 @@
+// The tokens that a flag names: llm.c's shard files, or plain text.
+#pragma once
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "llmc/base/error.h"
+#include "llmc/base/file.h"
+
+namespace llmc {
+
+// A model with this vocabulary reads bytes; its last token ends a text.
+constexpr int64_t kByteVocabulary = 257;
+
+// Text is held in memory, at two bytes a token.
+constexpr int64_t kMaxTextBytes = int64_t{1} << 30;
+
+// The data failed in the middle of a run. The model is still good, and worth saving.
+struct DataError : Error {
+    using Error::Error;
+};
+
+// One run of tokens, in a file or in memory.
+struct Shard {
+    std::string path;
+    int64_t tokens = 0;
+    std::shared_ptr<const std::vector<uint16_t>> text;  // null for a file
+    int64_t first = 0;                                  // its place in `text`
+};
+
+class Corpus {
+public:
+    // Checks every header and size, and the first tokens of every shard. `flag` is for messages.
+    Corpus(const char* flag, const std::string& pattern, int64_t V);
+
+    const std::vector<Shard>& shards() const { return shards_; }
+    int64_t tokens() const;
+    bool is_text() const { return shards_[0].text != nullptr; }
+
+    // Throws DataError on an id that the model lacks, or a file that has changed.
+    void read(size_t shard, int64_t first, int64_t count, int32_t* out);
+
+    // Takes the last tokens off a text, as a corpus of their own.
+    Corpus split_tail(int64_t tokens);
+
+    // Drops, with a notice, the shards too short for one micro-batch. Fails if that is all of them.
+    void drop_shards_without_a_batch(int64_t batch_tokens);
+
+private:
+    Corpus(const char* flag, Shard shard, int64_t V) : flag_(flag), V_(V), shards_{std::move(shard)} {}
+
+    const char* flag_;
+    int64_t V_;
+    std::vector<Shard> shards_;
+    std::shared_ptr<File> open_;  // a data set may have more shards than a process may have open files
+};
+
+}  // namespace llmc

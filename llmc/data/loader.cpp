@@ -1,0 +1,98 @@
+#include "llmc/data/loader.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+namespace {
+
+// Reads `count` inputs and their targets into the batch, from element `at` on.
+void read_into(Batch& batch, int64_t at, Corpus& corpus, size_t shard, int64_t first, int64_t count) {
+    std::vector<int32_t> tokens(count + 1);
+    corpus.read(shard, first, count + 1, tokens.data());
+    std::copy_n(tokens.begin(), count, batch.inputs.begin() + at);
+    std::copy_n(tokens.begin() + 1, count, batch.targets.begin() + at);
+}
+
+std::vector<uint32_t> counting(size_t size) {
+    std::vector<uint32_t> items(size);
+    std::iota(items.begin(), items.end(), 0);
+    return items;
+}
+
+}  // namespace
+
+TrainLoader::TrainLoader(Corpus corpus, const DataOrder& order) : corpus_(std::move(corpus)), order_(order) {
+    corpus_.drop_shards_without_a_batch(order.B * order.T * order.ranks);
+    for (int64_t rank = 0; rank < order.ranks; rank++) walks_.push_back(start_walk(rank));
+}
+
+TrainLoader::Walk TrainLoader::start_walk(int64_t rank) const {
+    const size_t shards = corpus_.shards().size();
+    return {Mt19937(uint32_t(order_.seed + rank)), counting(shards), {}, shards, 0};
+}
+
+void TrainLoader::enter_next_shard(Walk& walk) const {
+    if (walk.shards_entered == walk.shards.size()) {
+        if (order_.shuffle) shuffle(walk.shards, walk.rng);
+        walk.shards_entered = 0;
+    }
+    const Shard& shard = corpus_.shards()[walk.shards[walk.shards_entered++]];
+    walk.first_sample += int64_t(walk.samples.size());
+    walk.samples = counting((shard.tokens - 1) / (order_.B * order_.T * order_.ranks));
+    if (order_.shuffle) shuffle(walk.samples, walk.rng);
+}
+
+void TrainLoader::read(Batch& batch, int64_t first_row) {
+    const int64_t B = order_.B, T = order_.T, P = order_.ranks;
+    for (int64_t done = 0; done < batch.B;) {
+        const int64_t row = first_row + done, sample = row / (B * P), rank = row / B % P;
+        Walk& walk = walks_[rank];
+        if (sample < walk.first_sample) walk = start_walk(rank);
+        while (sample >= walk.first_sample + int64_t(walk.samples.size())) enter_next_shard(walk);
+
+        const int64_t place = walk.samples[sample - walk.first_sample];
+        const int64_t rows = std::min(B - row % B, batch.B - done);
+        read_into(batch, done * T, corpus_, walk.shards[walk.shards_entered - 1], ((place * P + rank) * B + row % B) * T,
+                  rows * T);
+        done += rows;
+    }
+}
+
+ValidationLoader::ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches)
+    : corpus_(std::move(corpus)), batches_(batches < 0 ? std::max<int64_t>(corpus_.tokens() / (B * T), 1) : batches) {
+    for (size_t i = 0; i < corpus_.shards().size() && distinct_batches() < batches_; i++) {
+        const Shard& shard = corpus_.shards()[i];
+        const int64_t targets = shard.tokens - 1;
+        if (targets > 0 && targets < B * T) {
+            notice("'%s' has %ld tokens to validate on, fewer than a batch of %ld; using a partial batch",
+                   shard.path.c_str(), shard.tokens, B * T);
+            places_.push_back({i, 0, targets});
+        }
+        for (int64_t first = 0; first + B * T <= targets && distinct_batches() < batches_; first += B * T) {
+            places_.push_back({i, first, B * T});
+        }
+    }
+    if (places_.empty()) {
+        fail("'%s' has %ld tokens to validate on, and at least 2 are needed; give -j more data, or use -v 0",
+             corpus_.shards()[0].path.c_str(), corpus_.shards()[0].tokens);
+    }
+}
+
+int64_t ValidationLoader::read(Batch& batch, int64_t index) {
+    const Place& place = places_[index];
+    std::fill(batch.inputs.begin() + place.targets, batch.inputs.end(), 0);
+    std::fill(batch.targets.begin() + place.targets, batch.targets.end(), Batch::kNoTarget);
+    read_into(batch, 0, corpus_, place.shard, place.first, place.targets);
+    return repeats(index);
+}
+
+int64_t ValidationLoader::total_targets() const {
+    int64_t total = 0;
+    for (int64_t i = 0; i < distinct_batches(); i++) total += repeats(i) * places_[i].targets;
+    return total;
+}
+
+}  // namespace llmc

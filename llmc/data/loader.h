@@ -1,0 +1,82 @@
+// Batches, in llm.c's order.
+#pragma once
+#include <cstdint>
+#include <vector>
+
+#include "llmc/base/tensor.h"
+#include "llmc/data/corpus.h"
+#include "llmc/random/mt19937.h"
+
+namespace llmc {
+
+// On the host. Each target is the token after its input, or kNoTarget.
+struct Batch {
+    static constexpr int32_t kNoTarget = -1;
+
+    Batch(int64_t B, int64_t T) : B(B), T(T), inputs(B * T), targets(B * T, kNoTarget) {}
+    Tensor<const int32_t, 2> input_rows() const { return {inputs.data(), {B, T}}; }
+
+    int64_t B, T;
+    std::vector<int32_t> inputs, targets;
+};
+
+// With the shards, these few numbers decide every row of a run.
+struct DataOrder {
+    int64_t B = 0, T = 0, ranks = 1;
+    int64_t seed = 0;
+    bool shuffle = true;
+};
+
+// An endless sequence of rows: rank 0's first micro-batch, rank 1's, ..., then each one's second, and so on.
+class TrainLoader {
+public:
+    TrainLoader(Corpus corpus, const DataOrder& order);
+
+    const Corpus& corpus() const { return corpus_; }
+
+    // Fills the batch from that row on. Its B need not be the order's. Going forwards is cheap.
+    void read(Batch& batch, int64_t first_row);
+
+private:
+    // One rank's walk: shards in a new order each epoch, and a shard's samples in a new order each visit.
+    struct Walk {
+        Mt19937 rng;
+        std::vector<uint32_t> shards, samples;
+        size_t shards_entered;
+        int64_t first_sample;  // of the current shard, counted from the start of the run
+    };
+
+    Walk start_walk(int64_t rank) const;
+    void enter_next_shard(Walk& walk) const;
+
+    Corpus corpus_;
+    DataOrder order_;
+    std::vector<Walk> walks_;
+};
+
+// The same leading batches at every evaluation.
+class ValidationLoader {
+public:
+    // `batches` of -1 is all of them. A shard shorter than a batch gives one partial batch.
+    ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches);
+
+    int64_t distinct_batches() const { return int64_t(places_.size()); }
+
+    // Returns how often this batch counts: more than once where `batches` outruns the data and wraps around.
+    int64_t read(Batch& batch, int64_t index);
+
+    int64_t total_targets() const;
+
+private:
+    struct Place {
+        size_t shard;
+        int64_t first, targets;
+    };
+    int64_t repeats(int64_t index) const { return ceil_div(batches_ - index, distinct_batches()); }
+
+    Corpus corpus_;
+    std::vector<Place> places_;
+    int64_t batches_;
+};
+
+}  // namespace llmc

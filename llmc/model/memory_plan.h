@@ -1,0 +1,64 @@
+// What a run will allocate, worked out before it allocates anything.
+#pragma once
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "llmc/base/numeric.h"
+
+namespace llmc {
+
+// What is kept for each parameter beside the working weight.
+struct StateFormat {
+    bool master = false;        // an FP32 copy of a BF16 weight
+    DType dtype = DType::FP32;  // of the gradient and both moments
+
+    static constexpr StateFormat lean() { return {false, DType::BF16}; }
+    bool is_lean() const { return dtype == DType::BF16; }
+};
+
+// What the backward pass computes again instead of keeping. Each level includes those before it.
+enum class Recompute { Nothing, Gelu, Norms, Blocks };
+
+// The choices that decide a run's memory.
+struct RunShape {
+    int64_t B = 0, T = 0;
+    Recompute recompute = Recompute::Gelu;
+    StateFormat state;
+};
+
+struct MemoryPlan {
+    int64_t weights = 0, gradients = 0, optimizer = 0, activations = 0, workspace = 0;
+
+    int64_t total() const { return weights + gradients + optimizer + activations + workspace; }
+};
+
+using Planner = std::function<MemoryPlan(const RunShape&)>;
+
+// What fits into `available` bytes.
+class MemoryBudget {
+public:
+    // Micro-batches must divide `sequences_per_step`, unless that is 0. `can_be_lean` is for BF16 builds.
+    MemoryBudget(Planner planner, int64_t available, int64_t sequences_per_step, bool can_be_lean);
+
+    bool fits(const RunShape& shape) const { return planner_(shape).total() <= available_; }
+
+    // The largest B up to `limit` that fits, or 0.
+    int64_t largest_batch(RunShape shape, int64_t limit) const;
+
+    // Fails with the need, the free memory and flags that do fit.
+    void require(const RunShape& shape) const;
+
+    std::string report(const RunShape& shape) const;
+
+private:
+    std::optional<std::string> flags_that_fit(const RunShape& wanted) const;
+
+    Planner planner_;
+    int64_t available_, sequences_per_step_;
+    bool can_be_lean_;
+};
+
+constexpr int64_t kMaxMicroBatchTokens = int64_t{1} << 26;
+
+}  // namespace llmc

@@ -1,0 +1,163 @@
+#include "llmc/model/transfer.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "llmc/base/convert.h"
+#include "llmc/base/error.h"
+#include "llmc/base/parallel.h"
+
+namespace llmc {
+namespace {
+
+constexpr int64_t kGeneratorGrain = 4096;
+constexpr int64_t kSlotElements = Upload::kLargestGrain + 1024;  // a grain with its remainder, in whole pages
+
+}  // namespace
+
+StagingBuffer::~StagingBuffer() {
+    if (pinned_) device_.unpin(memory_.get());
+}
+
+void StagingBuffer::pin() {
+    pinned_ = pinned_ || device_.pin(memory_.get(), bytes_);
+    if (pinned_) return;
+    notice("the system would not pin %s of host memory, so copies to and from the GPU are slower; see `ulimit -l`",
+           format_bytes(bytes_).c_str());
+}
+
+Upload::Route Upload::choose_route(Device& device, int64_t bytes, const TransferSettings& settings) {
+    if (Device::is_host()) return Route::InPlace;
+    if (settings.staging == Staging::Auto) {
+        return bytes <= settings.host_allowance() && !device.shares_host_memory() ? Route::Bulk : Route::Stream;
+    }
+    if (settings.staging == Staging::Bulk && bytes > available_host_memory()) {
+        fail("--staging bulk needs %s of host memory, and %s is available; use --staging stream",
+             format_bytes(bytes).c_str(), format_bytes(available_host_memory()).c_str());
+    }
+    return settings.staging == Staging::Bulk ? Route::Bulk : Route::Stream;
+}
+
+Upload::Upload(Device& device, const ParameterLayout& layout, DType dtype, const TransferSettings& settings,
+               const std::string& what)
+    : device_(device),
+      dtype_(dtype),
+      bytes_(layout.device_count() * size_of(dtype)),
+      route_(choose_route(device, bytes_, settings)),
+      progress_(what, layout.parameter_count() * size_of(dtype)),
+      lanes_(thread_count()) {
+    const int64_t ring_bytes = 2 * int64_t(lanes_.size()) * kSlotElements * size_of(dtype);
+    if (route_ != Route::InPlace) staging_.emplace(device, route_ == Route::Bulk ? bytes_ : ring_bytes, "staging");
+    // The producers need not wait for the CUDA context until they have something to send.
+    allocated_ = std::async(std::launch::async, [this, what] {
+        destination_ = DeviceBuffer(device_, bytes_, what.c_str());
+        if (route_ == Route::Stream) staging_->pin();
+    });
+    if (route_ == Route::InPlace) allocated_.get();
+}
+
+Array Upload::slot_of(int thread) {
+    const Array ring{staging_->data(), dtype_};
+    return {ring.at((2 * thread + lanes_[thread].slot) * kSlotElements), dtype_, kSlotElements};
+}
+
+void Upload::send(int thread) {
+    Lane& lane = lanes_[thread];
+    if (lane.count == 0) return;
+    allocated_.get();
+    std::optional<CopyLane>& copy = lane.copies[lane.slot];
+    if (!copy) copy.emplace(device_);
+    copy->upload(destination_.as(dtype_).at(lane.first), slot_of(thread).data, lane.count * size_of(dtype_));
+    lane.slot ^= 1;
+    lane.count = 0;
+    if (lane.copies[lane.slot]) lane.copies[lane.slot]->wait();
+}
+
+// Host memory that stands for the device elements [offset, offset + count).
+Array Upload::reserve(int64_t offset, int64_t count) {
+    if (route_ != Route::Stream) {
+        const Array whole{route_ == Route::Bulk ? staging_->data() : destination_.data(), dtype_};
+        return {whole.at(offset), dtype_, count};
+    }
+    const int thread = thread_index();
+    Lane& lane = lanes_[thread];
+    if (offset != lane.first + lane.count || lane.count + count > kSlotElements) send(thread);
+    if (lane.count == 0) lane.first = offset;
+    lane.count += count;
+    return {slot_of(thread).at(lane.count - count), dtype_, count};
+}
+
+void Upload::write(const Piece& piece, DType dtype, int64_t grain, const Producer& produce) {
+    std::vector<std::byte>& unconverted = lanes_[thread_index()].unconverted;
+    for (const Piece& part : piece.cut(grain)) {
+        const Array place = reserve(part.offset(), part.count());
+        if (dtype == dtype_) {
+            produce(place, part.first_index());
+        } else {
+            unconverted.resize(std::max<size_t>(unconverted.size(), part.count() * size_of(dtype)));
+            const Array values{unconverted.data(), dtype, part.count()};
+            produce(values, part.first_index());
+            convert(place, values);
+        }
+        progress_.advance(place.bytes());
+    }
+    const Slice& slice = *piece.slice;
+    if (piece.count() == 0 || piece.end != slice.count || slice.count == slice.reserved) return;
+    const Array padding = reserve(slice.offset + slice.count, slice.reserved - slice.count);
+    memset(padding.data, 0, padding.bytes());
+}
+
+void Upload::generate(const Piece& piece, const std::function<void(Span<float>)>& produce) {
+    write(piece, DType::FP32, kGeneratorGrain, [&](const Array& values, int64_t /*first_index*/) {
+        produce({reinterpret_cast<float*>(values.data), {values.count}});
+    });
+}
+
+DeviceBuffer Upload::finish() {
+    allocated_.get();
+    if (route_ == Route::Bulk) {
+        staging_->pin();
+        lanes_[0].copies[0].emplace(device_).upload(destination_.data(), staging_->data(), bytes_);
+    }
+    for (int thread = 0; thread < int(lanes_.size()); thread++) {
+        send(thread);
+        for (std::optional<CopyLane>& copy : lanes_[thread].copies) {
+            if (copy) copy->wait();
+        }
+    }
+    return std::move(destination_);
+}
+
+void download(Device& device, const ParameterLayout& layout, const Array& source, DType dtype, const std::string& what,
+              const Consumer& consume) {
+    device.synchronize();
+    Progress progress(what, layout.parameter_count() * size_of(dtype));
+    const int64_t slot_bytes = kSlotElements * size_of(source.dtype);
+    StagingBuffer slots(device, thread_count() * slot_bytes, "staging");
+    slots.pin();
+    std::vector<std::optional<CopyLane>> copies(thread_count());
+    std::vector<std::vector<std::byte>> converted(thread_count());
+
+    const std::vector<Piece> pieces = layout.pieces(Upload::kLargestGrain);
+    parallel_for(int64_t(pieces.size()), [&](int64_t i) {
+        const int thread = thread_index();
+        Array values{source.at(pieces[i].offset()), source.dtype, pieces[i].count()};
+        if (!Device::is_host()) {
+            if (!copies[thread]) copies[thread].emplace(device);
+            std::byte* slot = slots.data() + thread * slot_bytes;
+            copies[thread]->download(slot, values.data, values.bytes());
+            copies[thread]->wait();
+            values.data = slot;
+        }
+        if (dtype != source.dtype) {
+            converted[thread].resize(kSlotElements * size_of(dtype));
+            const Array result{converted[thread].data(), dtype, values.count};
+            convert(result, values);
+            values = result;
+        }
+        consume(values, pieces[i].first_index());
+        progress.advance(values.bytes());
+    });
+}
+
+}  // namespace llmc

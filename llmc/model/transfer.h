@@ -1,0 +1,100 @@
+// Moves a whole array of parameters between the host and its place on the device. Init, load and
+// save all go through here, so nothing is copied tensor by tensor from pageable memory.
+#pragma once
+#include <functional>
+#include <future>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llmc/base/host.h"
+#include "llmc/base/progress.h"
+#include "llmc/device.h"
+#include "llmc/model/layout.h"
+
+namespace llmc {
+
+enum class Staging {
+    Auto,    // Bulk if the array fits `host_memory`, else Stream
+    Bulk,    // fill one host buffer, pin it, upload it in one copy
+    Stream,  // through a small ring of pinned slots, so that producing and uploading overlap
+};
+
+struct TransferSettings {
+    Staging staging = Staging::Auto;
+    int64_t host_memory = 0;  // bytes; 0 is half of what is available
+
+    int64_t host_allowance() const { return host_memory > 0 ? host_memory : available_host_memory() / 2; }
+};
+
+// Host memory that stays pinned, if the system allows that, until it is freed.
+class StagingBuffer {
+public:
+    StagingBuffer(Device& device, int64_t bytes, const char* what)
+        : device_(device), memory_(allocate_host(bytes, what)), bytes_(bytes) {}
+    ~StagingBuffer();
+
+    // Pinning pages that threads have already filled is many times faster than allocating pinned memory.
+    void pin();
+    std::byte* data() const { return memory_.get(); }
+
+private:
+    Device& device_;
+    HostMemory memory_;
+    int64_t bytes_;
+    bool pinned_ = false;
+};
+
+// Makes a device array and fills it from the threads of a parallel_for. On the CPU they write in place.
+class Upload {
+public:
+    // Fills `values`, whose first element has that global index.
+    using Producer = std::function<void(const Array& values, int64_t first_index)>;
+
+    Upload(Device& device, const ParameterLayout& layout, DType dtype, const TransferSettings& settings,
+           const std::string& what);
+
+    // The producer is called in order, on parts of about `grain` elements (see Piece::cut).
+    // What it makes in `dtype` is converted to the array's type.
+    void write(const Piece& piece, DType dtype, int64_t grain, const Producer& produce);
+
+    // The same for a generator of floats, in parts that stay in the cache.
+    void generate(const Piece& piece, const std::function<void(Span<float>)>& produce);
+
+    DeviceBuffer finish();
+
+    static constexpr int64_t kLargestGrain = 1 << 19;
+
+private:
+    enum class Route { InPlace, Bulk, Stream };
+
+    // One thread's pair of slots: it fills one while the other is on the bus.
+    struct Lane {
+        std::optional<CopyLane> copies[2];
+        int slot = 0;
+        int64_t first = 0, count = 0;  // the device elements gathered in the current slot
+        std::vector<std::byte> unconverted;
+    };
+
+    static Route choose_route(Device& device, int64_t bytes, const TransferSettings& settings);
+    Array reserve(int64_t offset, int64_t count);
+    Array slot_of(int thread);
+    void send(int thread);
+
+    Device& device_;
+    DType dtype_;
+    int64_t bytes_;
+    Route route_;
+    Progress progress_;
+    DeviceBuffer destination_;
+    std::optional<StagingBuffer> staging_;
+    std::vector<Lane> lanes_;
+    std::shared_future<void> allocated_;
+};
+
+// Hands every piece of a device array to `consume` in `dtype`, from several threads and in no order.
+using Consumer = std::function<void(const Array& values, int64_t first_index)>;
+void download(Device& device, const ParameterLayout& layout, const Array& source, DType dtype, const std::string& what,
+              const Consumer& consume);
+
+}  // namespace llmc

@@ -1,0 +1,22 @@
+// Normal deviates as llm.c and PyTorch draw them: Box-Muller on blocks of 16 uniforms.
+#pragma once
+#include <vector>
+
+#include "llmc/base/tensor.h"
+#include "llmc/random/mt19937.h"
+
+namespace llmc {
+
+constexpr int64_t kNormalBlock = 16;
+
+// The outputs that a fill of `count` values takes. A ragged end is drawn again, as one whole block.
+constexpr int64_t draws_for_normals(int64_t count) { return count % kNormalBlock == 0 ? count : count + kNormalBlock; }
+
+// The instruction sets that the transform is built for. All give the same bits.
+enum class Simd { Portable, Avx2, Avx512 };
+Simd widest_simd();
+
+// Fills at least 16 host values. A long fill may be cut into several at multiples of 16.
+void fill_normal(Span<float> out, Mt19937& rng, float sigma, Simd simd = widest_simd());
+
+}  // namespace llmc

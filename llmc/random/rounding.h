@@ -1,0 +1,39 @@
+// Stochastic rounding to BF16. The noise is a hash of what is being rounded, not a generator's
+// output, so there is no state to save and no dependence on threads, layout or rank.
+#pragma once
+#include <cstdint>
+
+#include "llmc/base/numeric.h"
+
+namespace llmc {
+
+// The finaliser of SplitMix64.
+LLMC_HOST_DEVICE uint64_t mix64(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    return x ^ (x >> 31);
+}
+
+enum class RoundedBuffer : uint64_t { Weights, Gradients, FirstMoment, SecondMoment };
+
+// A step's key extends by a buffer or by a micro-batch, whose numbers start past the buffers'.
+constexpr int64_t kFirstMicroBatchKey = 16;
+
+struct RoundingKey {
+    uint64_t value = 0;
+
+    LLMC_HOST_DEVICE RoundingKey with(uint64_t part) const { return {mix64(value + (part + 1) * 0x9e3779b97f4a7c15)}; }
+    LLMC_HOST_DEVICE RoundingKey with(RoundedBuffer buffer) const { return with(uint64_t(buffer)); }
+
+    // 16 bits each for the four elements from global index 4 * `group` on.
+    LLMC_HOST_DEVICE uint64_t noise(int64_t group) const { return with(uint64_t(group)).value; }
+};
+
+// Rounds away from zero with the probability that keeps the mean. NaN and infinity stay as they are.
+LLMC_HOST_DEVICE bf16 round_stochastically(float value, uint16_t noise) {
+    const auto bits = bit_cast<uint32_t>(value);
+    const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+    return {uint16_t(is_nan ? 0x7fff : (bits + noise) >> 16)};
+}
+
+}  // namespace llmc

@@ -1,0 +1,41 @@
+// A run's results, on stdout and in main.log, in llm.c's line formats.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "llmc/base/file.h"
+#include "llmc/train/update_guard.h"
+
+namespace llmc {
+
+struct StepResult {
+    float loss = 0, norm = 0, learning_rate = 0;
+    Verdict verdict;
+    double seconds = 0;
+};
+
+class Reporter {
+public:
+    // `ideal_seconds` is a step's time at the device's peak, where that is known.
+    Reporter(int64_t steps, int64_t tokens_per_step, std::optional<double> ideal_seconds, std::optional<File> log);
+
+    void validation(int64_t step, double loss);
+    void step(int64_t step, const StepResult& result);
+    void gpu(const std::string& telemetry);
+    void finish() const;
+
+private:
+    void write_log(const std::string& line);
+
+    int64_t steps_, tokens_per_step_;
+    std::optional<double> ideal_seconds_;
+    std::optional<File> log_;
+    bool log_failing_ = false, telemetry_missed_ = false;
+
+    // The first step of a process pays for warming up, so the averages leave it out.
+    int64_t steps_seen_ = 0;
+    double first_seconds_ = 0, later_seconds_ = 0, rate_average_ = 0;
+};
+
+}  // namespace llmc

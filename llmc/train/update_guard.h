@@ -1,0 +1,53 @@
+// Decides whether a step's update is applied, and whether the run can go on.
+#pragma once
+#include <cmath>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace llmc {
+
+// The z-score of each value among the latest 128, itself included; NaN for the first 128.
+class OutlierDetector {
+public:
+    static constexpr size_t kWindow = 128;
+
+    double add(double value);
+
+private:
+    std::vector<double> window_;
+};
+
+struct Verdict {
+    double loss_z = NAN, norm_z = NAN;
+    std::string reason_to_skip;
+
+    bool apply() const { return reason_to_skip.empty(); }
+};
+
+class UpdateGuard {
+public:
+    // Non-finite steps in a row after which the weights, not the batches, are to blame.
+    static constexpr int64_t kPatience = 5;
+
+    // A threshold of 0 is off.
+    UpdateGuard(double loss_threshold, double norm_threshold)
+        : loss_threshold_(loss_threshold), norm_threshold_(norm_threshold) {}
+
+    Verdict judge(float loss, float norm);
+
+    // The last update has no later step to show whether it was sound.
+    void observe_final_loss(double loss) { non_finite_steps_ += int64_t(!std::isfinite(loss)); }
+
+    // False while the latest step had a non-finite loss or norm.
+    bool healthy() const { return non_finite_steps_ == 0; }
+    bool diverged() const { return non_finite_steps_ >= kPatience; }
+    void require_healthy(int64_t step) const;
+
+private:
+    double loss_threshold_, norm_threshold_;
+    OutlierDetector losses_, norms_;
+    int64_t non_finite_steps_ = 0;
+};
+
+}  // namespace llmc

@@ -1,0 +1,496 @@
+// GPT-2, trained from start to finish in one file:
+//
+//   1. the weights, drawn from a seed or read from a file
+//   2. the activations, and the memory that a run needs
+//   3. the forward pass
+//   4. the backward pass
+//   5. the update
+//   6. the training loop, and main
+//
+// The same source runs on a GPU (make train_gpt2cu) and on a CPU (make train_gpt2). It asks for its
+// maths through llmc/ops.h, and never learns which back end answers.
+//
+//   B  sequences in a micro-batch   L  layers     V   tokens in the vocabulary
+//   T  tokens in a sequence         C  channels   Vp  V, padded for the matrix units
+//   N  = B T, the rows of every activation        H   attention heads
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <optional>
+#include <vector>
+
+#include "llmc/base/error.h"
+#include "llmc/base/parallel.h"
+#include "llmc/cli/command.h"
+#include "llmc/cli/job.h"
+#include "llmc/model/parameters.h"
+#include "llmc/ops.h"
+#include "llmc/random/jump_ahead.h"
+#include "llmc/random/normal.h"
+#include "llmc/train/mfu.h"
+#include "llmc/train/reporter.h"
+#include "llmc/train/sampler.h"
+
+namespace llmc {
+
+constexpr float kInitSigma = 0.02F;
+constexpr float kBeta1 = 0.9F, kBeta2 = 0.95F, kAdamEpsilon = 1e-8F;
+constexpr float kMaxGradientNorm = 1;
+
+// ---------------------------------------------------------------------------------------------------
+// 1. The weights
+//
+// All parameters lie in one flat array, and llmc/model/layout.cpp has the table that describes them.
+// Threads fill their pieces of it through an Upload, which takes them to the device.
+
+// `rng` must stand where one serial pass over the model would stand at this piece.
+void gpt2_init_piece(Upload& upload, const Piece& piece, Mt19937& rng, int64_t L) {
+    const Slice& slice = *piece.slice;
+    // 2L branches add into the residual stream. Scaling their last matrices keeps its variance level with depth.
+    const float sigma = slice.init == Init::ResidualNormal ? kInitSigma * (1 / sqrtf(2 * float(L))) : kInitSigma;
+    const float constant = slice.init == Init::Ones ? 1 : 0;
+
+    const int64_t drawn_end = std::clamp(slice.normals, piece.begin, piece.end);
+    upload.generate({&slice, piece.begin, drawn_end}, [&](Span<float> out) { fill_normal(out, rng, sigma); });
+    upload.generate({&slice, drawn_end, piece.end}, [&](Span<float> out) { std::fill_n(out.data, out.size(), constant); });
+}
+
+// The layer gets its own generator, jumped ahead to its place in the one stream. The weights are
+// therefore llm.c's and PyTorch's for this seed, however many threads draw them.
+void gpt2_init_layer(Upload& upload, const ParameterLayout& layout, int64_t layer, const Mt19937Stream& stream) {
+    const std::vector<Piece> pieces = layout.layer(layer);
+    Mt19937 rng = stream.at(pieces.front().first_draw());
+    for (const Piece& piece : pieces) gpt2_init_piece(upload, piece, rng, layout.config().L);
+}
+
+DeviceBuffer gpt2_build_from_descriptor(Device& device, const ParameterLayout& layout, uint32_t seed,
+                                        const TransferSettings& transfer) {
+    Upload upload(device, layout, kPrecision, transfer, "drawing the weights");
+    const Mt19937Stream stream(seed);
+    const int64_t L = layout.config().L;
+    // The embeddings come last, in small pieces, and fill the gaps that the last layers leave on the threads.
+    const std::vector<Piece> rest = layout.outside_layers(1 << 23);
+    parallel_for(L + int64_t(rest.size()), [&](int64_t task) {
+        if (task < L) return gpt2_init_layer(upload, layout, task, stream);
+        Mt19937 rng = stream.at(rest[task - L].first_draw());
+        gpt2_init_piece(upload, rest[task - L], rng, L);
+    });
+    return upload.finish();
+}
+
+// The file may have either precision: the upload converts as it goes.
+DeviceBuffer gpt2_build_from_checkpoint(Device& device, const ParameterLayout& layout, const ModelFile& file,
+                                        const TransferSettings& transfer) {
+    Upload upload(device, layout, kPrecision, transfer, "loading the weights");
+    const std::vector<Piece> pieces = layout.pieces(Upload::kLargestGrain);
+    parallel_for(int64_t(pieces.size()), [&](int64_t task) {
+        upload.write(pieces[task], file.dtype(), Upload::kLargestGrain,
+                     [&](const Array& values, int64_t first_index) { file.read(values, first_index); });
+    });
+    return upload.finish();
+}
+
+// ---------------------------------------------------------------------------------------------------
+// 2. The activations, and the memory plan
+
+// Logits are made for this many rows at a time. All of them would take 6 GiB at B = 64.
+constexpr int64_t kHeadRows = 16384;
+
+struct BlockActivations {
+    NormActivations ln1;  // ln1.x is the residual stream as it enters the block
+    AttentionActivations attention;
+    NormActivations ln2;  // ln2.x is the stream after attention
+    Out<2> up, gelu;      // (N, 4C), before and after the GELU
+};
+
+struct Activations {
+    Tensor<int32_t, 2> inputs;  // (B, T)
+    Span<int32_t> targets;      // (N)
+    std::vector<BlockActivations> blocks;
+    NormActivations lnf;
+    Out<2> logits;       // (at most kHeadRows, Vp)
+    Span<float> losses;  // (N)
+    Out<2> branch;       // (N, C): a branch's output on its way into the stream; later, gradients inside a branch
+    Out<2> dstream;      // (N, C): the gradient of the residual stream
+};
+
+// Whatever the backward pass recomputes need not be kept, so all layers share one buffer for it.
+Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_t B, int64_t T, Recompute recompute) {
+    const GPT2Config& config = layout.config();
+    const int64_t N = B * T, C = config.C;
+    const auto rows = [&](int64_t width) { return arena.take<floatX>(N, width); };
+    const auto stats = [&] { return arena.take<float>(N, 2); };
+
+    Activations acts;
+    acts.inputs = arena.take<int32_t>(B, T);
+    acts.targets = arena.take<int32_t>(N);
+    acts.lnf = {rows(C), rows(C), stats()};
+    acts.logits = arena.take<floatX>(std::min(N, kHeadRows), layout.slice(Param::Wte).rows);
+    acts.losses = arena.take<float>(N);
+    acts.branch = rows(C);
+    acts.dstream = rows(C);
+
+    BlockActivations a;
+    for (int64_t layer = 0; layer < config.L; layer++) {
+        const auto own_buffer_below = [&](Recompute level) { return layer == 0 || recompute < level; };
+        a.ln1.x = rows(C);
+        a.ln1.stats = stats();
+        a.ln2.stats = stats();
+        if (own_buffer_below(Recompute::Gelu)) a.gelu = rows(4 * C);
+        if (own_buffer_below(Recompute::Norms)) {
+            a.ln1.y = rows(C);
+            a.ln2.y = rows(C);
+        }
+        if (own_buffer_below(Recompute::Blocks)) {
+            a.attention = {rows(3 * C), rows(C), arena.take<float>(B, config.H, T)};
+            a.ln2.x = rows(C);
+            a.up = rows(4 * C);
+        }
+        acts.blocks.push_back(a);
+    }
+    return acts;
+}
+
+OpsConfig gpt2_ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
+    const GPT2Config& config = layout.config();
+    return {{shape.B, shape.T, config.H, config.C / config.H},
+            layout.largest_slice(),
+            shape.state.dtype,
+            options.tf32 == 1,
+            options.attention == "auto",
+            int(options.gelu_fusion)};
+}
+
+MemoryPlan gpt2_plan_memory(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
+    const int64_t count = layout.device_count(), state_bytes = count * size_of(shape.state.dtype);
+    Arena measure;
+    gpt2_activations(measure, layout, shape.B, shape.T, shape.recompute);
+
+    MemoryPlan plan;
+    plan.weights = count * size_of(kPrecision);
+    plan.gradients = state_bytes;
+    plan.optimizer = 2 * state_bytes + (shape.state.master ? count * size_of(DType::FP32) : 0);
+    plan.activations = measure.used();
+    plan.workspace = Ops::workspace_bytes(gpt2_ops_config(layout, shape, options));
+    return plan;
+}
+
+// A model in training: everything that lies on the device.
+struct GPT2 {
+    // `build_weights` runs after the ops are made, so that their libraries load and plan meanwhile.
+    GPT2(Device& device, const ParameterLayout& layout, const RunShape& shape, const Options& options,
+         const std::function<DeviceBuffer()>& build_weights)
+        : device(device),
+          layout(layout),
+          shape(shape),
+          plan(gpt2_plan_memory(layout, shape, options)),
+          ops(device, gpt2_ops_config(layout, shape, options)),
+          weight_memory(build_weights()),
+          grad_memory(device, plan.gradients, "the gradients"),
+          m_memory(device, plan.gradients, "the first moments"),
+          v_memory(device, plan.gradients, "the second moments"),
+          master_memory(device, plan.optimizer - 2 * plan.gradients, "the master weights"),
+          activation_memory(device, plan.activations, "the activations"),
+          total_memory(device, sizeof(double), "a running total"),
+          arrays{weight_memory.as(kPrecision), master_memory.as(DType::FP32), m_memory.as(shape.state.dtype),
+                 v_memory.as(shape.state.dtype), grad_memory.as(shape.state.dtype)},
+          weights(view_weights(layout, arrays.weights)),
+          total(Arena(total_memory.data()).take<double>(1)) {
+        device.zero(arrays.m.data, arrays.m.bytes());
+        device.zero(arrays.v.data, arrays.v.bytes());
+        device.zero(total.data, total.bytes());
+        if (arrays.master) ops.widen(arrays.master, arrays.weights);
+    }
+
+    // Reads the running total and starts it again. This is where the host waits for the device.
+    double take_total() const {
+        double value = 0;
+        device.download(&value, total.data, sizeof value);
+        device.zero(total.data, total.bytes());
+        return value;
+    }
+
+    Device& device;
+    const ParameterLayout& layout;
+    RunShape shape;
+    MemoryPlan plan;
+    Ops ops;
+    DeviceBuffer weight_memory, grad_memory, m_memory, v_memory, master_memory, activation_memory, total_memory;
+    AdamWArrays arrays;
+    Parameters<In> weights;
+    Span<double> total;  // of losses, or of squared gradients
+};
+
+// ---------------------------------------------------------------------------------------------------
+// 3. The forward pass
+//
+//   x = wte[token] + wpe[position]
+//   in each block:   x += proj(attention(qkv(ln1(x))))
+//                    x += down(gelu(up(ln2(x))))
+//   logits = lnf(x) wte^T
+//
+// A norm follows every "x +=", so the two are one op, and the stream is read once.
+
+// From a block's first norm up to its last product: all that its backward pass reads.
+void block_forward(Ops& ops, const BlockActivations& a, Out<2> branch, const BlockParameters<In>& w) {
+    ops.linear(a.attention.qkv, a.ln1.y, w.qkv);       // (N, 3C)
+    ops.attention(a.attention);                        // (N, C)
+    ops.linear(branch, a.attention.y, w.proj);         // (N, C)
+    ops.add_layernorm(a.ln2, a.ln1.x, branch, w.ln2);  // (N, C)
+    ops.linear_gelu(a.gelu, a.up, a.ln2.y, w.up);      // (N, 4C)
+}
+
+// Runs up to the final norm. The batch may be smaller than the training one.
+Activations gpt2_forward(GPT2& model, const Batch& batch) {
+    Ops& ops = model.ops;
+    const Parameters<In>& w = model.weights;
+    Arena arena(model.activation_memory.data());
+    Activations acts = gpt2_activations(arena, model.layout, batch.B, batch.T, model.shape.recompute);
+    model.device.upload(acts.inputs.data, batch.inputs.data(), acts.inputs.bytes());
+    model.device.upload(acts.targets.data, batch.targets.data(), acts.targets.bytes());
+
+    ops.embed(acts.blocks[0].ln1.x, acts.inputs, w.wte, w.wpe);
+    ops.layernorm(acts.blocks[0].ln1, w.blocks[0].ln1);
+    for (size_t l = 0; l < w.blocks.size(); l++) {
+        const BlockActivations& a = acts.blocks[l];
+        const bool last = l + 1 == w.blocks.size();
+        block_forward(ops, a, acts.branch, w.blocks[l]);
+        ops.linear(acts.branch, a.gelu, w.blocks[l].down);  // (N, C)
+        ops.add_layernorm(last ? acts.lnf : acts.blocks[l + 1].ln1, a.ln2.x, acts.branch, last ? w.lnf : w.blocks[l + 1].ln1);
+    }
+    return acts;
+}
+
+// The logits of as many rows, from `first` on, as there is room for.
+Out<2> gpt2_logits(GPT2& model, const Activations& acts, int64_t first) {
+    const int64_t rows = std::min(kHeadRows, acts.losses.size() - first);
+    const Out<2> logits = acts.logits.slice(0, rows);
+    model.ops.linear(logits, acts.lnf.y.slice(first, rows), model.weights.head());
+    return logits;
+}
+
+// The sum of the batch's losses.
+double gpt2_loss(GPT2& model, const Batch& batch) {
+    const Activations acts = gpt2_forward(model, batch);
+    for (int64_t first = 0; first < acts.losses.size(); first += kHeadRows) {
+        const Out<2> logits = gpt2_logits(model, acts, first);
+        const int64_t rows = logits.shape[0];
+        model.ops.cross_entropy(acts.losses.slice(first, rows), logits, acts.targets.slice(first, rows),
+                                model.layout.config().V);
+    }
+    model.ops.add_sum(model.total, acts.losses);
+    return model.take_total();
+}
+
+std::vector<float> gpt2_next_logits(GPT2& model, const std::vector<int32_t>& context) {
+    Batch batch(1, int64_t(context.size()));
+    batch.inputs = context;
+    const Out<2> last_row = gpt2_logits(model, gpt2_forward(model, batch), batch.T - 1);
+    return download_floats(model.device, last_row.data, model.layout.config().V);
+}
+
+// ---------------------------------------------------------------------------------------------------
+// 4. The backward pass
+//
+// The forward pass in reverse, line by line. "x += branch(x)" hands x's gradient on unchanged and adds
+// the branch's to it, so one buffer, dstream, carries it from the loss down to the embeddings.
+
+void block_backward(Ops& ops, Out<2> dstream, const BlockParameters<Grad>& dw, Out<2> dbranch,
+                    const BlockActivations& a, const BlockParameters<In>& w) {
+    // The GELU's output is dead after its first use here, so the wide gradients take its place.
+    const Out<2> dup = a.gelu, dqkv{a.gelu.data, a.attention.qkv.shape};
+
+    ops.gelu_linear_backward(dup, dw.down, dstream, a.gelu, a.up, w.down);  // (N, 4C)
+    ops.linear_backward(dbranch, dw.up, dup, a.ln2.y, w.up);                // (N, C)
+    ops.layernorm_backward(dstream, dw.ln2, dbranch, a.ln2, w.ln2);
+
+    ops.linear_backward(dbranch, dw.proj, dstream, a.attention.y, w.proj);  // (N, C)
+    ops.attention_backward(dqkv, dbranch, a.attention);                     // (N, 3C)
+    ops.linear_backward(dbranch, dw.qkv, dqkv, a.ln1.y, w.qkv);             // (N, C)
+    ops.layernorm_backward(dstream, dw.ln1, dbranch, a.ln1, w.ln1);
+}
+
+// Restores what later layers overwrote in the shared buffers.
+void block_recompute(Ops& ops, const BlockActivations& a, Out<2> branch, const BlockParameters<In>& w, Recompute level) {
+    if (level >= Recompute::Norms) ops.layernorm(a.ln1, w.ln1);
+    if (level == Recompute::Blocks) return block_forward(ops, a, branch, w);
+    if (level >= Recompute::Norms) ops.layernorm(a.ln2, w.ln2);
+    if (level >= Recompute::Gelu) ops.gelu(a.gelu, a.up);
+}
+
+// Adds the batch's losses to the running total, and `scale` times their gradient to the gradients.
+void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, float scale, RoundingKey rounding) {
+    Ops& ops = model.ops;
+    const Parameters<In>& w = model.weights;
+    const Parameters<Grad> dw = view_gradients(model.layout, model.arrays.grads, rounding.with(RoundedBuffer::Gradients));
+
+    // The logits become their own gradient, and are used up before the next rows need the room.
+    for (int64_t first = 0; first < acts.losses.size(); first += kHeadRows) {
+        const Out<2> logits = gpt2_logits(model, acts, first);
+        const auto rows = [&](auto tensor) { return tensor.slice(first, logits.shape[0]); };
+        ops.cross_entropy_with_gradient(rows(acts.losses), logits, rows(acts.targets), model.layout.config().V, scale);
+        ops.linear_backward(rows(acts.branch), dw.head(), logits, rows(acts.lnf.y), w.head());
+    }
+    ops.add_sum(model.total, acts.losses);
+
+    model.device.zero(acts.dstream.data, acts.dstream.bytes());
+    ops.layernorm_backward(acts.dstream, dw.lnf, acts.branch, acts.lnf, w.lnf);
+    for (size_t l = w.blocks.size(); l-- > 0;) {
+        if (l + 1 < w.blocks.size()) block_recompute(ops, acts.blocks[l], acts.branch, w.blocks[l], model.shape.recompute);
+        block_backward(ops, acts.dstream, dw.blocks[l], acts.branch, acts.blocks[l], w.blocks[l]);
+    }
+    ops.embed_backward(dw.wte, dw.wpe, acts.dstream, batch.input_rows());
+}
+
+// ---------------------------------------------------------------------------------------------------
+// 5. The update
+//
+//   g = the gradient, scaled down if its norm is above 1
+//   m = beta1 m + (1 - beta1) g
+//   v = beta2 v + (1 - beta2) g^2
+//   w -= rate * (m' / (sqrt(v') + epsilon) + decay * w)
+//
+// m and v start at 0; m' and v' are corrected for that. BF16 is too coarse for most updates, so they
+// go to an FP32 master copy, and are rounded stochastically from there.
+
+float gpt2_gradient_norm(GPT2& model) {
+    model.ops.add_sum_of_squares(model.total, model.arrays.grads);
+    return float(std::sqrt(model.take_total()));
+}
+
+void gpt2_update(GPT2& model, int64_t step, float learning_rate, float weight_decay, float norm, RoundingKey rounding) {
+    const auto correction = [&](float beta) { return 1 / (1 - powf(beta, float(step + 1))); };
+    const float clip = norm > kMaxGradientNorm ? kMaxGradientNorm / norm : 1;
+    model.ops.adamw(model.arrays, optimizer_ranges(model.layout),
+                    {learning_rate, weight_decay, clip, kBeta1, kBeta2, kAdamEpsilon, correction(kBeta1),
+                     correction(kBeta2), rounding});
+}
+
+// ---------------------------------------------------------------------------------------------------
+// 6. The training loop
+
+// One optimizer step. Its rows and its rounding follow from the seed and the step's number alone.
+StepResult train_step(GPT2& model, const Job& job, JobData& data, UpdateGuard& guard, int64_t step) {
+    const double start = now();
+    const RoundingKey rounding = RoundingKey().with(job.options.seed).with(step);
+    const int64_t first_row = job.options.overfit ? 0 : step * (job.tokens_per_step / job.shape.T);
+
+    Batch batch(job.shape.B, job.shape.T);
+    model.device.zero(model.arrays.grads.data, model.arrays.grads.bytes());
+    for (int64_t micro = 0; micro < job.micro_batches(); micro++) {
+        data.train.read(batch, first_row + micro * batch.B);
+        const Activations acts = gpt2_forward(model, batch);
+        gpt2_backward(model, acts, batch, 1 / float(job.tokens_per_step), rounding.with(kFirstMicroBatchKey + micro));
+    }
+
+    StepResult result;
+    result.loss = float(model.take_total() / double(job.tokens_per_step));
+    result.norm = gpt2_gradient_norm(model);
+    result.learning_rate = data.schedule.rate(step);
+    result.verdict = guard.judge(result.loss, result.norm);
+    if (result.verdict.apply()) {
+        gpt2_update(model, step, result.learning_rate, float(job.options.weight_decay), result.norm, rounding);
+    }
+    model.device.synchronize();
+    result.seconds = now() - start;
+    return result;
+}
+
+double validation_loss(GPT2& model, ValidationLoader& loader) {
+    Batch batch(model.shape.B, model.shape.T);
+    double sum = 0;
+    for (int64_t i = 0; i < loader.distinct_batches(); i++) {
+        const int64_t repeats = loader.read(batch, i);
+        sum += double(repeats) * gpt2_loss(model, batch);
+    }
+    return sum / double(loader.total_targets());
+}
+
+void train(GPT2& model, const Job& job, JobData& data, Reporter& report, ModelSaver& saver) {
+    const Options& options = job.options;
+    const int64_t steps = data.schedule.steps;
+    UpdateGuard guard(options.skip_loss, options.skip_grad);
+    int64_t step = 0;
+    const auto due = [&](int64_t interval) { return step == steps || (interval > 0 && step > 0 && step % interval == 0); };
+
+    try {
+        // Everything labelled `step` sees the weights after that many steps.
+        for (;; step++) {
+            if (data.validation && (step == 0 || due(options.val_every))) {
+                const double loss = validation_loss(model, *data.validation);
+                report.validation(step, loss);
+                if (step == steps) guard.observe_final_loss(loss);
+            }
+            if (due(options.save_every) && (guard.healthy() || step == steps)) saver.save(step, step == steps);
+            if (options.sample_every > 0 && due(options.sample_every)) {
+                print_sample([&](const auto& context) { return gpt2_next_logits(model, context); }, *data.tokenizer,
+                             options.sample_length, job.shape.T);
+            }
+            if (step == steps) break;
+
+            report.step(step, train_step(model, job, data, guard, step));
+            if (options.gpu_log_every > 0 && (step + 1) % options.gpu_log_every == 0) report.gpu(model.device.telemetry());
+            if (guard.diverged()) break;
+            // An old model goes only once a newer one has shown that it can be trained.
+            if (guard.healthy()) saver.prune();
+        }
+    } catch (const DataError&) {
+        if (guard.healthy() && step > 0) saver.save(step, false);
+        throw;
+    }
+    guard.require_healthy(step);
+    saver.prune();
+    report.finish();
+}
+
+DeviceBuffer gpt2_build(Device& device, const Job& job) {
+    const ModelSource& source = job.model;
+    return source.file ? gpt2_build_from_checkpoint(device, source.layout, *source.file, job.transfer)
+                       : gpt2_build_from_descriptor(device, source.layout, uint32_t(job.options.seed), job.transfer);
+}
+
+void init_only(const Job& job, PhaseTimes& phases) {
+    Device device;
+    job.require_room_for_weights(device.capacity_bytes());
+    ModelSaver saver = job.open_output();
+    phases.finish("checks");
+    const DeviceBuffer weights = gpt2_build(device, job);
+    phases.finish("weights");
+    saver.attach(device, job.model.layout, weights.as(kPrecision), {});
+    saver.save(0, true);
+    if (saver.active()) phases.finish("save");
+    phases.print();
+}
+
+void run(const Options& options) {
+    PhaseTimes phases;
+    Job job(options, kPrecision);
+    if (options.init_only && !options.dry_run) return init_only(job, phases);
+
+    const ParameterLayout& layout = job.model.layout;
+    std::optional<Device> device;
+    if (job.needs_device()) device.emplace();
+    job.fit_memory([&](const RunShape& shape) { return gpt2_plan_memory(layout, shape, options); },
+                   device ? device->free_bytes() : INT64_MAX);
+    if (!JobData::wanted(job)) return;
+    JobData data = JobData::open(job);
+    if (options.dry_run) return;
+    ModelSaver saver = job.open_output();
+    phases.finish("checks and device");
+
+    GPT2 model(*device, layout, job.shape, options, [&] { return gpt2_build(*device, job); });
+    saver.attach(*device, layout, model.arrays.weights, model.arrays.master);
+    phases.finish("weights and state");
+    print_settings(job, data, device->name(), model.ops.describe());
+    phases.finish("libraries");
+    phases.print();
+
+    Reporter report(data.schedule.steps, job.tokens_per_step,
+                    seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step), saver.start_log());
+    train(model, job, data, report, saver);
+}
+
+}  // namespace llmc
+
+int main(int argc, char** argv) { return llmc::run_command(argc, argv, llmc::run); }
