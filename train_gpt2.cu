@@ -53,7 +53,8 @@ void gpt2_init_piece(Upload& upload, const Piece& piece, Mt19937& rng, int64_t L
 
     const int64_t drawn_end = std::clamp(slice.normals, piece.begin, piece.end);
     upload.generate({&slice, piece.begin, drawn_end}, [&](Span<float> out) { fill_normal(out, rng, sigma); });
-    upload.generate({&slice, drawn_end, piece.end}, [&](Span<float> out) { std::fill_n(out.data, out.size(), constant); });
+    upload.generate({&slice, drawn_end, piece.end},
+                    [&](Span<float> out) { std::fill_n(out.data, out.size(), constant); });
 }
 
 // The layer gets its own generator, jumped ahead to its place in the one stream. The weights are
@@ -257,7 +258,8 @@ Activations gpt2_forward(GPT2& model, const Batch& batch) {
         const bool last = l + 1 == w.blocks.size();
         block_forward(ops, a, acts.branch, w.blocks[l]);
         ops.linear(acts.branch, a.gelu, w.blocks[l].down);  // (N, C)
-        ops.add_layernorm(last ? acts.lnf : acts.blocks[l + 1].ln1, a.ln2.x, acts.branch, last ? w.lnf : w.blocks[l + 1].ln1);
+        ops.add_layernorm(last ? acts.lnf : acts.blocks[l + 1].ln1, a.ln2.x, acts.branch,
+                          last ? w.lnf : w.blocks[l + 1].ln1);
     }
     return acts;
 }
@@ -312,7 +314,8 @@ void block_backward(Ops& ops, Out<2> dstream, const BlockParameters<Grad>& dw, O
 }
 
 // Restores what later layers overwrote in the shared buffers.
-void block_recompute(Ops& ops, const BlockActivations& a, Out<2> branch, const BlockParameters<In>& w, Recompute level) {
+void block_recompute(Ops& ops, const BlockActivations& a, Out<2> branch, const BlockParameters<In>& w,
+                     Recompute level) {
     if (level >= Recompute::Norms) ops.layernorm(a.ln1, w.ln1);
     if (level == Recompute::Blocks) return block_forward(ops, a, branch, w);
     if (level >= Recompute::Norms) ops.layernorm(a.ln2, w.ln2);
@@ -323,7 +326,8 @@ void block_recompute(Ops& ops, const BlockActivations& a, Out<2> branch, const B
 void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, float scale, RoundingKey rounding) {
     Ops& ops = model.ops;
     const Parameters<In>& w = model.weights;
-    const Parameters<Grad> dw = view_gradients(model.layout, model.arrays.grads, rounding.with(RoundedBuffer::Gradients));
+    const Parameters<Grad> dw =
+        view_gradients(model.layout, model.arrays.grads, rounding.with(RoundedBuffer::Gradients));
 
     // The logits become their own gradient, and are used up before the next rows need the room.
     for (int64_t first = 0; first < acts.losses.size(); first += kHeadRows) {
@@ -337,7 +341,8 @@ void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, flo
     model.device.zero(acts.dstream.data, acts.dstream.bytes());
     ops.layernorm_backward(acts.dstream, dw.lnf, acts.branch, acts.lnf, w.lnf);
     for (size_t l = w.blocks.size(); l-- > 0;) {
-        if (l + 1 < w.blocks.size()) block_recompute(ops, acts.blocks[l], acts.branch, w.blocks[l], model.shape.recompute);
+        if (l + 1 < w.blocks.size())
+            block_recompute(ops, acts.blocks[l], acts.branch, w.blocks[l], model.shape.recompute);
         block_backward(ops, acts.dstream, dw.blocks[l], acts.branch, acts.blocks[l], w.blocks[l]);
     }
     ops.embed_backward(dw.wte, dw.wpe, acts.dstream, batch.input_rows());
@@ -412,7 +417,9 @@ void train(GPT2& model, const Job& job, JobData& data, Reporter& report, ModelSa
     const int64_t steps = data.schedule.steps;
     UpdateGuard guard(options.skip_loss, options.skip_grad);
     int64_t step = 0;
-    const auto due = [&](int64_t interval) { return step == steps || (interval > 0 && step > 0 && step % interval == 0); };
+    const auto due = [&](int64_t interval) {
+        return step == steps || (interval > 0 && step > 0 && step % interval == 0);
+    };
 
     try {
         // Everything labelled `step` sees the weights after that many steps.
@@ -430,7 +437,8 @@ void train(GPT2& model, const Job& job, JobData& data, Reporter& report, ModelSa
             if (step == steps) break;
 
             report.step(step, train_step(model, job, data, guard, step));
-            if (options.gpu_log_every > 0 && (step + 1) % options.gpu_log_every == 0) report.gpu(model.device.telemetry());
+            if (options.gpu_log_every > 0 && (step + 1) % options.gpu_log_every == 0)
+                report.gpu(model.device.telemetry());
             if (guard.diverged()) break;
             // An old model goes only once a newer one has shown that it can be trained.
             if (guard.healthy()) saver.prune();
@@ -487,7 +495,8 @@ void run(const Options& options) {
     phases.print();
 
     Reporter report(data.schedule.steps, job.tokens_per_step,
-                    seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step), saver.start_log());
+                    seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step),
+                    saver.start_log());
     train(model, job, data, report, saver);
 }
 

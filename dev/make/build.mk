@@ -66,7 +66,7 @@ build/cuda-%.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/find_cuda.sh $*)
 
 SAY = @mkdir -p $(@D) && echo "  $1 $(patsubst build/%,%,$@)"
-COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(CXXFLAGS) -MMD -MP -x c++ -c $< -o $@
+COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(TEST_FLAGS) $(CXXFLAGS) -MMD -MP -x c++ -c $< -o $@
 Q := $(if $(V),,@)
 
 # $1: the build. $2: what it has probed for.

@@ -30,9 +30,9 @@ void print_message(const char* label, const std::string& message) {
 
 }  // namespace
 
-#define LLMC_FORMAT_INTO(text)                       \
-    va_list arguments;                               \
-    va_start(arguments, format);                     \
+#define LLMC_FORMAT_INTO(text)                         \
+    va_list arguments;                                 \
+    va_start(arguments, format);                       \
     std::string text = format_list(format, arguments); \
     va_end(arguments)
 

@@ -36,8 +36,8 @@ Progress::~Progress() {
 
 std::string Progress::line(const std::string& what, int64_t done, int64_t total, double seconds, int columns) {
     const double fraction = std::min(double(done) / double(std::max<int64_t>(total, 1)), 1.0);
-    std::string figures = strprintf("%d%% %s of %s", int(100 * fraction), format_bytes(done).c_str(),
-                                    format_bytes(total).c_str());
+    std::string figures =
+        strprintf("%d%% %s of %s", int(100 * fraction), format_bytes(done).c_str(), format_bytes(total).c_str());
     if (done > 0) {
         figures += strprintf(", %s/s, %.0f s left", format_bytes(int64_t(double(done) / seconds)).c_str(),
                              std::ceil(seconds * (1 - fraction) / fraction));

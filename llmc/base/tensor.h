@@ -59,7 +59,8 @@ public:
 
     template <class T, class... Extents>
     Tensor<T, sizeof...(Extents)> take(Extents... extents) {
-        Tensor<T, sizeof...(Extents)> tensor{block_ ? reinterpret_cast<T*>(block_ + used_) : nullptr, {int64_t{extents}...}};
+        Tensor<T, sizeof...(Extents)> tensor{block_ ? reinterpret_cast<T*>(block_ + used_) : nullptr,
+                                             {int64_t{extents}...}};
         used_ += round_up(tensor.bytes(), kAlignment);
         return tensor;
     }

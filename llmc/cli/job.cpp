@@ -27,8 +27,9 @@ void refuse_several_processes(const Options& options) {
 Options supported(Options options) {
     refuse_several_processes(options);
     if (options.resume) {
-        fail_usage("-y 1: this version saves models without optimizer state, and cannot resume; start a new run "
-                   "from a saved model with -e DIR/model_NNNNNNNN.bin");
+        fail_usage(
+            "-y 1: this version saves models without optimizer state, and cannot resume; start a new run "
+            "from a saved model with -e DIR/model_NNNNNNNN.bin");
     }
     if (options.hellaswag && exists(kHellaSwagPath)) fail_usage("-h 1: this version cannot score HellaSwag; use -h 0");
     if (options.hellaswag) notice("-h 1: there is no %s, so HellaSwag is not scored", kHellaSwagPath);
@@ -52,11 +53,14 @@ StateFormat state_format(const Options& options, DType precision) {
 }
 
 RunShape run_shape(const Options& options, const GPT2Config& config, DType precision) {
-    const int64_t B = options.batch, T = options.has("--seq-len") ? options.seq_len : std::min(options.seq_len, config.maxT);
+    const int64_t B = options.batch,
+                  T = options.has("--seq-len") ? options.seq_len : std::min(options.seq_len, config.maxT);
     if (T > config.maxT) fail_usage("-t %ld is more than the model's context; use -t %ld or less", T, config.maxT);
     if (B * T > kMaxMicroBatchTokens) {
-        fail_usage("-b %ld -t %ld is %ld tokens in a micro-batch, and the limit is %ld; lower -b, and use -d for a "
-                   "large batch", B, T, B * T, kMaxMicroBatchTokens);
+        fail_usage(
+            "-b %ld -t %ld is %ld tokens in a micro-batch, and the limit is %ld; lower -b, and use -d for a "
+            "large batch",
+            B, T, B * T, kMaxMicroBatchTokens);
     }
     return {B, T, Recompute(options.recompute), state_format(options, precision)};
 }
@@ -64,8 +68,10 @@ RunShape run_shape(const Options& options, const GPT2Config& config, DType preci
 int64_t step_tokens(const Options& options, const RunShape& shape) {
     const int64_t micro = shape.B * shape.T, total = options.total_batch < 0 ? micro : options.total_batch;
     if (total % micro != 0) {
-        fail_usage("-d %ld is not a multiple of the %ld tokens in a micro-batch (-b %ld times -t %ld); use -d %ld, or "
-                   "change -b or -t", total, micro, shape.B, shape.T, round_up(total, micro));
+        fail_usage(
+            "-d %ld is not a multiple of the %ld tokens in a micro-batch (-b %ld times -t %ld); use -d %ld, or "
+            "change -b or -t",
+            total, micro, shape.B, shape.T, round_up(total, micro));
     }
     return total;
 }
@@ -187,9 +193,9 @@ void print_settings(const Job& job, const JobData& data, const std::string& devi
         {"data", strprintf("%ld tokens", data.train.corpus().tokens())},
         {"step", strprintf("%ld tokens: %ld x (B %ld, T %ld)", job.tokens_per_step, job.micro_batches(), job.shape.B,
                            job.shape.T)},
-        {"schedule", strprintf("%ld steps, %s, peak %g, warm-up %ld, final fraction %g, weight decay %g",
-                               data.schedule.steps, o.schedule.c_str(), o.learning_rate, o.warmup, o.final_fraction,
-                               o.weight_decay)},
+        {"schedule",
+         strprintf("%ld steps, %s, peak %g, warm-up %ld, final fraction %g, weight decay %g", data.schedule.steps,
+                   o.schedule.c_str(), o.learning_rate, o.warmup, o.final_fraction, o.weight_decay)},
         {"output", o.output.empty() ? "none: give -o DIR to keep the model" : o.output},
     };
     for (const auto& [name, value] : rows) printf("| %-9s | %s\n", name, value.c_str());

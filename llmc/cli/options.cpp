@@ -21,7 +21,8 @@ constexpr double kMostSteps = 2e9, kLargestFloat = 3e38;
 constexpr Range kSwitch{0, 1}, kCount{0, kMostSteps}, kPositive{1, kMostSteps}, kReal{0, kLargestFloat};
 constexpr Range kInterval{-kMostSteps, kMostSteps}, kGibibytes{0, 1e6};
 
-using Field = std::variant<std::monostate, int64_t Options::*, double Options::*, std::string Options::*, bool Options::*>;
+using Field =
+    std::variant<std::monostate, int64_t Options::*, double Options::*, std::string Options::*, bool Options::*>;
 
 struct Flag {
     const char* short_name;
@@ -185,9 +186,9 @@ std::string parse_word(const Flag& flag, const std::string& text) {
 
 void assign(Options& options, const Flag& flag, const std::string& text) {
     if (const auto* whole = std::get_if<int64_t O::*>(&flag.field)) {
-        options.**whole = int64_t(parse_number(flag, text, true));
+        options.** whole = int64_t(parse_number(flag, text, true));
     } else if (const auto* real = std::get_if<double O::*>(&flag.field)) {
-        options.**real = parse_number(flag, text, false);
+        options.** real = parse_number(flag, text, false);
     } else {
         options.*std::get<std::string O::*>(flag.field) = parse_word(flag, text);
     }
@@ -231,7 +232,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
 
         if (const auto* on = std::get_if<bool O::*>(&flag->field)) {
             if (equals != std::string::npos) fail_usage("%s takes no value; write it alone", flag->long_name);
-            options.**on = true;
+            options.** on = true;
         } else if (equals != std::string::npos) {
             assign(options, *flag, argument.substr(equals + 1));
         } else if (value_follows) {

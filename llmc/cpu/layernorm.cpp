@@ -61,7 +61,8 @@ void Ops::layernorm_backward(Out<2> dx, const Norm<Grad>& dw, In<2> dy, const No
     const int64_t C = dx.shape[1];
     for_each_row(dx.shape[0], C,
                  [&](int64_t n) { add_input_gradient(dx.data + n * C, dy.data + n * C, a, w.gain.data, n); });
-    parallel_ranges(C, kTaskColumns, [&](int64_t begin, int64_t end) { add_parameter_gradients(dw, dy, a, begin, end); });
+    parallel_ranges(C, kTaskColumns,
+                    [&](int64_t begin, int64_t end) { add_parameter_gradients(dw, dy, a, begin, end); });
 }
 
 }  // namespace llmc

@@ -48,7 +48,9 @@ struct Block {
     }
 
     // For (B, H, T) arrays.
-    __device__ __forceinline__ float read(const float* per_row, int t) const { return t < T ? per_row[head * T + t] : 0; }
+    __device__ __forceinline__ float read(const float* per_row, int t) const {
+        return t < T ? per_row[head * T + t] : 0;
+    }
     __device__ __forceinline__ void write(float* per_row, int t, float value) const {
         if (t < T && group_lane() == 0) per_row[head * T + t] = value;
     }

@@ -57,8 +57,9 @@ Blas::Blas(cudaStream_t stream, void* workspace, size_t workspace_bytes, bool al
 Blas::Plan Blas::make_plan(const Gemm& g) const {
     Plan plan;
     cublasLtMatmulDesc_t operation = nullptr;
-    check_blas(cublasLtMatmulDescCreate(&operation, tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-               "describe a product");
+    check_blas(
+        cublasLtMatmulDescCreate(&operation, tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+        "describe a product");
     plan.operation.reset(operation);
     set(operation, CUBLASLT_MATMUL_DESC_TRANSA, g.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(operation, CUBLASLT_MATMUL_DESC_TRANSB, g.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -75,8 +76,9 @@ Blas::Plan Blas::make_plan(const Gemm& g) const {
     set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes_});
     // The other split-K schemes keep partial sums in the output's type.
     set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    for (const auto attribute : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-                                 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    for (const auto attribute :
+         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
         set(preference, attribute, common_alignment(g));
     }
     const cublasStatus_t status =
@@ -87,25 +89,26 @@ Blas::Plan Blas::make_plan(const Gemm& g) const {
 }
 
 bool Blas::try_run(const Gemm& g) {
-    const std::array<int64_t, 9> key{g.transpose_a,     g.transpose_b, g.m,        g.n,                g.k,
-                                     int64_t(g.d_type), g.accumulate,  g.epilogue, common_alignment(g)};
+    const std::array<int64_t, 9> key{g.transpose_a, g.transpose_b,      g.m, g.n, g.k, int64_t(g.d_type), g.accumulate,
+                                     g.epilogue,    common_alignment(g)};
     auto found = plans_.find(key);
     if (found == plans_.end()) found = plans_.emplace(key, make_plan(g)).first;
     const Plan& plan = found->second;
     if (plan.choices == 0) return false;
     set_pointers(plan.operation.get(), g);
     const float alpha = 1, beta = g.accumulate ? 1 : 0;
-    check_blas(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, g.a, plan.a.get(), g.b, plan.b.get(), &beta,
-                              g.d, plan.d.get(), g.d, plan.d.get(), &plan.choice.algo, workspace_, workspace_bytes_,
-                              stream_),
-               "run a product");
+    check_blas(
+        cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, g.a, plan.a.get(), g.b, plan.b.get(), &beta, g.d,
+                       plan.d.get(), g.d, plan.d.get(), &plan.choice.algo, workspace_, workspace_bytes_, stream_),
+        "run a product");
     return true;
 }
 
 void Blas::run(const Gemm& g) {
     if (try_run(g)) return;
-    fail("cuBLASLt has no %s kernel for a product of %ld x %ld x %ld on this GPU; try another -b or -t, or a newer CUDA",
-         name_of(kPrecision), g.m, g.n, g.k);
+    fail(
+        "cuBLASLt has no %s kernel for a product of %ld x %ld x %ld on this GPU; try another -b or -t, or a newer CUDA",
+        name_of(kPrecision), g.m, g.n, g.k);
 }
 
 std::string Blas::describe() const {

@@ -40,9 +40,10 @@ cudaDeviceProp find_gpu() {
     cudaDriverGetVersion(&driver);
     if (driver == 0) fail("no GPU: the NVIDIA driver is not installed, or not visible here; %s", kUseCpuBuild);
     if (status == cudaErrorInsufficientDriver) {
-        fail("the NVIDIA driver supports CUDA %s, and this program was built with CUDA %s; update the driver, or "
-             "rebuild with an older toolkit; %s",
-             version_text(driver).c_str(), version_text(CUDART_VERSION).c_str(), kUseCpuBuild);
+        fail(
+            "the NVIDIA driver supports CUDA %s, and this program was built with CUDA %s; update the driver, or "
+            "rebuild with an older toolkit; %s",
+            version_text(driver).c_str(), version_text(CUDART_VERSION).c_str(), kUseCpuBuild);
     }
     if (status != cudaSuccess || count == 0) {
         fail("no GPU: %s; check nvidia-smi and CUDA_VISIBLE_DEVICES; %s", cudaGetErrorString(status), kUseCpuBuild);
@@ -50,9 +51,10 @@ cudaDeviceProp find_gpu() {
     cudaDeviceProp gpu{};
     check(cudaGetDeviceProperties(&gpu, 0), "describe the GPU");
     if (kPrecision == DType::BF16 && gpu.major < 8) {
-        fail("BF16 needs compute capability 8.0 (Ampere), and the %s has %d.%d; use the FP32 build: "
-             "make train_gpt2cu PRECISION=FP32",
-             gpu.name, gpu.major, gpu.minor);
+        fail(
+            "BF16 needs compute capability 8.0 (Ampere), and the %s has %d.%d; use the FP32 build: "
+            "make train_gpt2cu PRECISION=FP32",
+            gpu.name, gpu.major, gpu.minor);
     }
     return gpu;
 }
@@ -158,7 +160,8 @@ void Device::upload(void* to, const void* host, int64_t bytes) {
         state_->next_slot = (state_->next_slot + 1) % kUploadSlots;
         check(cudaEventSynchronize(sent), "finish its queued work");
         memcpy(slot, static_cast<const std::byte*>(host) + done, part);
-        check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, slot, part, cudaMemcpyHostToDevice, stream), "upload");
+        check(cudaMemcpyAsync(static_cast<std::byte*>(to) + done, slot, part, cudaMemcpyHostToDevice, stream),
+              "upload");
         check(cudaEventRecord(sent, stream), "record an event");
     }
 }

@@ -74,8 +74,8 @@ TokenGroups upload_groups(const Ops::State& s, Tensor<const int32_t, 2> host_tok
 }  // namespace
 
 void Ops::embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe) {
-    launch(state_->stream, embed_kernel, grid_for(x.size() / kPack), x.data, tokens.data, wte.data, wpe.data, x.shape[0],
-           tokens.shape[1], x.shape[1]);
+    launch(state_->stream, embed_kernel, grid_for(x.size() / kPack), x.data, tokens.data, wte.data, wpe.data,
+           x.shape[0], tokens.shape[1], x.shape[1]);
 }
 
 void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens) {

@@ -101,7 +101,8 @@ void with_row_shape(int64_t C, Run run) {
     with(std::integral_constant<int, 4>());
 }
 
-void normalize(cudaStream_t stream, const NormActivations& a, const floatX* x, const floatX* branch, const Norm<In>& w) {
+void normalize(cudaStream_t stream, const NormActivations& a, const floatX* x, const floatX* branch,
+               const Norm<In>& w) {
     with_row_shape(a.x.shape[1], [&](auto slices, int threads) {
         launch(stream, layernorm_kernel<decltype(slices)::value>, {a.x.shape[0], threads}, a.y.data, a.stats.data,
                a.x.data, x, branch, w.gain.data, w.bias.data, int(a.x.shape[1]));

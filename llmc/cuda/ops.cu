@@ -36,7 +36,8 @@ Ops::State::State(Device& device, const OpsConfig& config)
     });
     if (!wants_cudnn(config)) return;
     planning_cudnn = std::async(std::launch::async, [this] {
-        return CudnnAttention::plan(cudnn_shape(this->config.attention), stream, scratch<void>(), scratch_memory.bytes());
+        return CudnnAttention::plan(cudnn_shape(this->config.attention), stream, scratch<void>(),
+                                    scratch_memory.bytes());
     });
 }
 

@@ -78,8 +78,8 @@ void Ops::add_sum_of_squares(Span<double> total, const Array& values) {
     const Grid grid{state_->multiprocessors * kThreadsPerMultiprocessor / kThreads};
     auto* partials = state_->scratch<float>();
     if (values.dtype == DType::FP32) {
-        launch(state_->stream, sum_of_squares_kernel<float>, grid, partials, reinterpret_cast<const float*>(values.data),
-               values.count);
+        launch(state_->stream, sum_of_squares_kernel<float>, grid, partials,
+               reinterpret_cast<const float*>(values.data), values.count);
     } else {
         launch(state_->stream, sum_of_squares_kernel<bf16>, grid, partials, reinterpret_cast<const bf16*>(values.data),
                values.count);

@@ -73,9 +73,10 @@ Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V) : flag_(
              shards_[0].path.c_str(), texts[0].c_str());
     }
     if (V != kByteVocabulary) {
-        fail("%s '%s' is plain text, which is read as bytes, and this model's vocabulary is %ld, not %ld; use a "
-             "byte-level model such as -e gpt2:l4,c128,h4,t256,v257, or tokenize the text into shards",
-             flag, texts[0].c_str(), V, kByteVocabulary);
+        fail(
+            "%s '%s' is plain text, which is read as bytes, and this model's vocabulary is %ld, not %ld; use a "
+            "byte-level model such as -e gpt2:l4,c128,h4,t256,v257, or tokenize the text into shards",
+            flag, texts[0].c_str(), V, kByteVocabulary);
     }
     if (text_bytes > kMaxTextBytes) {
         fail("%s '%s' is %s of text, and the limit is %s; tokenize it into shards", flag, pattern.c_str(),
@@ -101,9 +102,10 @@ void Corpus::read(size_t shard, int64_t first, int64_t count, int32_t* out) try 
     open_->read_at(kHeaderBytes + first * kTokenBytes, ids.data(), count * kTokenBytes);
     const auto bad = std::find_if(ids.begin(), ids.end(), [&](uint16_t id) { return id >= V_; });
     if (bad != ids.end()) {
-        fail("'%s' has the token id %d at position %ld, and the model's vocabulary is %ld; the shard is damaged, or "
-             "was made with another tokenizer: tokenize the data again, or use a model with a larger vocabulary",
-             source.path.c_str(), *bad, first + (bad - ids.begin()), V_);
+        fail(
+            "'%s' has the token id %d at position %ld, and the model's vocabulary is %ld; the shard is damaged, or "
+            "was made with another tokenizer: tokenize the data again, or use a model with a larger vocabulary",
+            source.path.c_str(), *bad, first + (bad - ids.begin()), V_);
     }
     std::copy(ids.begin(), ids.end(), out);
 } catch (const Error& error) {
@@ -120,8 +122,8 @@ void Corpus::drop_shards_without_a_batch(int64_t batch_tokens) {
     const auto by_length = [](const Shard& a, const Shard& b) { return a.tokens < b.tokens; };
     const Shard& longest = *std::max_element(shards_.begin(), shards_.end(), by_length);
     if (longest.tokens <= batch_tokens) {
-        fail("%s '%s' has %ld tokens to train on, and one micro-batch needs %ld; lower -b or -t, or use more data", flag_,
-             longest.path.c_str(), longest.tokens, batch_tokens + 1);
+        fail("%s '%s' has %ld tokens to train on, and one micro-batch needs %ld; lower -b or -t, or use more data",
+             flag_, longest.path.c_str(), longest.tokens, batch_tokens + 1);
     }
     const auto is_short = [&](const Shard& shard) {
         if (shard.tokens > batch_tokens) return false;

@@ -55,8 +55,8 @@ void TrainLoader::read(Batch& batch, int64_t first_row) {
 
         const int64_t place = walk.samples[sample - walk.first_sample];
         const int64_t rows = std::min(B - row % B, batch.B - done);
-        read_into(batch, done * T, corpus_, walk.shards[walk.shards_entered - 1], ((place * P + rank) * B + row % B) * T,
-                  rows * T);
+        read_into(batch, done * T, corpus_, walk.shards[walk.shards_entered - 1],
+                  ((place * P + rank) * B + row % B) * T, rows * T);
         done += rows;
     }
 }

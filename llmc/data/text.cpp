@@ -86,9 +86,10 @@ std::string read_text(const File& file) {
     for (size_t at = 0; at < text.size();) {
         const int length = utf8_length(std::string_view(text).substr(at));
         if (length <= 0) {
-            fail("'%s' is not UTF-8: line %ld has the byte 0x%02x; save it as UTF-8, for example with "
-                 "`iconv -f WINDOWS-1252 -t UTF-8`, or drop such bytes with `iconv -c -f UTF-8 -t UTF-8`",
-                 file.path().c_str(), line_of(text, at), static_cast<unsigned char>(text[at]));
+            fail(
+                "'%s' is not UTF-8: line %ld has the byte 0x%02x; save it as UTF-8, for example with "
+                "`iconv -f WINDOWS-1252 -t UTF-8`, or drop such bytes with `iconv -c -f UTF-8 -t UTF-8`",
+                file.path().c_str(), line_of(text, at), static_cast<unsigned char>(text[at]));
         }
         at += length;
     }

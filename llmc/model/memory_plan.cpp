@@ -53,10 +53,10 @@ void MemoryBudget::require(const RunShape& shape) const {
 
 std::string MemoryBudget::report(const RunShape& shape) const {
     const MemoryPlan plan = planner_(shape);
-    const std::pair<const char*, int64_t> rows[] = {
-        {"weights", plan.weights},     {"gradients", plan.gradients}, {"optimizer", plan.optimizer},
-        {"activations", plan.activations}, {"workspace", plan.workspace}, {"total", plan.total()},
-        {"available", available_}};
+    const std::pair<const char*, int64_t> rows[] = {{"weights", plan.weights},     {"gradients", plan.gradients},
+                                                    {"optimizer", plan.optimizer}, {"activations", plan.activations},
+                                                    {"workspace", plan.workspace}, {"total", plan.total()},
+                                                    {"available", available_}};
     std::string text = "memory plan:\n";
     for (const auto& [name, bytes] : rows) text += strprintf("  %-12s %12s\n", name, format_bytes(bytes).c_str());
     return text + strprintf("  %-12s %12ld\n", "largest -b", largest_batch(shape, kMaxMicroBatchTokens / shape.T));

@@ -1,7 +1,5 @@
 #include "llmc/random/jump_ahead.h"
 
-#include <bitset>
-
 namespace llmc {
 namespace {
 
@@ -11,24 +9,17 @@ constexpr int kLimbs = kDegree / 64 + 1;
 // Bit i is the coefficient of t^i. There is room for a square.
 using Polynomial = std::array<uint64_t, 2 * kLimbs + 1>;
 
-// Berlekamp-Massey on the words' lowest bits.
-LLMC_VECTORIZED void find_recurrence(std::vector<int>& terms, const std::vector<uint32_t>& words) {
-    std::bitset<kDegree + 64> current{1}, previous{1}, recent;
-    for (int n = 0, length = 0, gap = 1; n < 2 * kDegree; n++, gap++) {
-        recent <<= 1;
-        recent[0] = (words[n] & 1) != 0;
-        if ((current & recent).count() % 2 == 0) continue;
-        const auto before = current;
-        current ^= previous << gap;
-        if (2 * length > n) continue;
-        length = n + 1 - length;
-        previous = before;
-        gap = 0;
-    }
-    for (int i = 1; i <= kDegree; i++) {
-        if (current[i]) terms.push_back(kDegree - i);
-    }
-}
+// The exponents of p below its degree. Berlekamp-Massey finds them from any one bit of 2 * 19937 words.
+constexpr int kTerms[] = {
+    0,     1189,  1416,  1585,  1643,  1870,  2493,  2773,  3000,  3227,  3454,  3681,  3908,  4135,  4362,
+    4753,  5661,  6337,  6569,  7129,  7477,  7525,  7583,  7752,  7979,  8206,  9505,  9901,  9969,  10128,
+    10693, 10761, 10920, 11089, 11147, 11157, 11215, 11321, 11374, 11384, 11485, 11611, 11712, 11717, 11838,
+    11881, 11944, 11997, 12277, 12335, 12393, 12504, 12509, 12620, 12673, 12731, 12736, 12789, 12905, 12958,
+    12963, 13137, 13185, 13190, 13243, 13301, 13412, 13528, 13533, 13639, 13697, 13760, 13813, 13866, 14093,
+    14151, 14209, 14320, 14325, 14436, 14547, 14552, 14605, 14721, 14774, 14779, 14953, 15001, 15006, 15059,
+    15117, 15228, 15344, 15349, 15455, 15513, 15576, 15629, 15682, 15909, 15967, 16025, 16136, 16141, 16252,
+    16363, 16368, 16421, 16537, 16590, 16595, 16817, 16822, 16875, 16933, 17044, 17160, 17271, 17329, 17445,
+    17498, 17725, 17783, 17841, 17952, 18068, 18179, 18237, 18406, 18633, 18691, 18860, 19087, 19314};
 
 // Moves bit i to bit 2i, which over GF(2) is squaring.
 uint64_t spread(uint32_t half) {
@@ -41,13 +32,13 @@ uint64_t spread(uint32_t half) {
 }
 
 // p is sparse and its second term lies more than 64 below its first, so a whole limb folds at once.
-void reduce(Polynomial& a, const std::vector<int>& terms) {
+void reduce(Polynomial& a) {
     for (int limb = 2 * kLimbs - 1; limb >= kLimbs - 1; limb--) {
         const int low = limb == kLimbs - 1 ? kDegree % 64 : 0;
         const uint64_t top = a[limb] >> low;
         if (top == 0) continue;
         a[limb] ^= top << low;
-        for (const int term : terms) {
+        for (const int term : kTerms) {
             const int at = limb * 64 + low - kDegree + term;
             a[at / 64] ^= top << (at % 64);
             a[at / 64 + 1] ^= top >> 1 >> (63 - at % 64);
@@ -55,7 +46,7 @@ void reduce(Polynomial& a, const std::vector<int>& terms) {
     }
 }
 
-Polynomial power_of_t(uint64_t exponent, const std::vector<int>& terms) {
+Polynomial power_of_t(uint64_t exponent) {
     Polynomial g{1};
     for (int bit = 63; bit >= 0; bit--) {
         const auto times_t = int(exponent >> bit & 1);
@@ -64,7 +55,7 @@ Polynomial power_of_t(uint64_t exponent, const std::vector<int>& terms) {
             g[2 * limb + 1] = spread(uint32_t(bits >> 32)) << times_t;
             g[2 * limb] = spread(uint32_t(bits)) << times_t;
         }
-        reduce(g, terms);
+        reduce(g);
     }
     return g;
 }
@@ -78,14 +69,13 @@ LLMC_VECTORIZED void combine(Mt19937::Window& window, const Polynomial& g, const
 
 }  // namespace
 
-Mt19937Stream::Mt19937Stream(uint32_t seed) : head_(size_t{2} * kDegree) {
+Mt19937Stream::Mt19937Stream(uint32_t seed) : head_(kDegree + Mt19937::kWords) {
     Mt19937(seed).fill_untempered(head_.data(), int64_t(head_.size()));
-    find_recurrence(terms_, head_);
 }
 
 Mt19937 Mt19937Stream::at(uint64_t position) const {
     Mt19937::Window window{};
-    combine(window, power_of_t(position, terms_), head_.data());
+    combine(window, power_of_t(position), head_.data());
     return Mt19937(window);
 }
 

@@ -18,7 +18,6 @@ public:
 
 private:
     std::vector<uint32_t> head_;  // the first words of the stream
-    std::vector<int> terms_;      // the exponents of p below its degree
 };
 
 }  // namespace llmc

@@ -20,7 +20,9 @@ void ModelSaver::attach(Device& device, const ParameterLayout& layout, const Arr
     if (folder_) folder_->set_aside_earlier_run();
 }
 
-std::optional<File> ModelSaver::start_log() const { return folder_ ? std::optional(folder_->start_log()) : std::nullopt; }
+std::optional<File> ModelSaver::start_log() const {
+    return folder_ ? std::optional(folder_->start_log()) : std::nullopt;
+}
 
 void ModelSaver::save(int64_t step, bool last) {
     if (!folder_) return;

@@ -14,13 +14,15 @@ std::optional<int64_t> step_in(const std::string& name, std::string_view prefix)
     if (!starts_with(name, prefix)) return std::nullopt;
     int64_t step = 0;
     const char* digits = name.data() + prefix.size();
-    return std::from_chars(digits, name.data() + name.size(), step).ptr - digits >= 8 ? std::optional(step) : std::nullopt;
+    return std::from_chars(digits, name.data() + name.size(), step).ptr - digits >= 8 ? std::optional(step)
+                                                                                      : std::nullopt;
 }
 
 File lock_folder(const std::string& path) {
     make_folders(path);
     File lock = File::open_to_append(path + "/.lock");
-    if (!lock.try_lock()) fail("another run is using -o '%s'; wait for it to end, or choose another folder", path.c_str());
+    if (!lock.try_lock())
+        fail("another run is using -o '%s'; wait for it to end, or choose another folder", path.c_str());
     return lock;
 }
 

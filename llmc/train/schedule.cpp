@@ -10,7 +10,8 @@ float Schedule::rate(int64_t step) const {
     const float last = peak * final_fraction;
     const auto progress_from = [&](int64_t start) { return float(step - start) / float(steps - start); };
     if (kind == Kind::Linear) return peak - progress_from(warmup_steps) * (peak - last);
-    if (kind == Kind::Cosine) return last + 0.5F * (1 + cosf(float(M_PI * progress_from(warmup_steps)))) * (peak - last);
+    if (kind == Kind::Cosine)
+        return last + 0.5F * (1 + cosf(float(M_PI * progress_from(warmup_steps)))) * (peak - last);
     const auto decay_start = int64_t(0.8F * float(steps));
     return step < decay_start ? peak : last + (1 - sqrtf(progress_from(decay_start))) * (peak - last);
 }

@@ -37,9 +37,10 @@ Verdict UpdateGuard::judge(float loss, float norm) {
 
 void UpdateGuard::require_healthy(int64_t step) const {
     if (healthy()) return;
-    fail("training diverged by step %ld: the loss or the gradient is NaN or infinite. No such update was applied, and "
-         "no saved model was removed since; go back to an earlier one, with a lower -l or a longer -u",
-         step);
+    fail(
+        "training diverged by step %ld: the loss or the gradient is NaN or infinite. No such update was applied, and "
+        "no saved model was removed since; go back to an earlier one, with a lower -l or a longer -u",
+        step);
 }
 
 }  // namespace llmc

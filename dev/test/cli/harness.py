@@ -1,0 +1,145 @@
+"""Runs the built programs as a user would, and reads and writes their files."""
+
+import os
+import re
+import shlex
+import struct
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[3]
+TINY = ROOT / "dev/test/fixtures/tiny"
+SHARED = ROOT.parent / "shared"
+
+MODEL_MAGIC, SHARD_MAGIC, TOKENIZER_MAGIC = 20240326, 20240520, 20240328
+
+# Later flags override earlier ones, so tests append to these.
+TINY_DATA = f"-i {shlex.quote(str(TINY / 'train_*.bin'))} -j {shlex.quote(str(TINY / 'val.bin'))}"
+QUICK = f"-e {shlex.quote(str(TINY / 'model.bin'))} {TINY_DATA} -b 4 -t 32 -x 3 -l 0.003 -m 1 -s 0 -f 0"
+GOLDEN = f"{QUICK} -d 256 -x 30 -u 5 -q 0.1 -c 0.1 -v 10 -m 4"
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs ../shared/{name}, which is not part of the repository")
+    return SHARED / name
+
+
+@dataclass
+class Output:
+    out: str
+    err: str = ""
+
+    def column(self, pattern):
+        return [float(value) for value in re.findall(pattern, self.out, re.MULTILINE)]
+
+    @property
+    def losses(self):
+        return self.column(r"^step .*\| loss (\S+)")
+
+    @property
+    def norms(self):
+        return self.column(r"^step .*\| norm (\S+)")
+
+    @property
+    def rates(self):
+        return self.column(r"^step .*\| lr (\S+)")
+
+    @property
+    def val_losses(self):
+        return self.column(r"^val loss (\S+)")
+
+    @property
+    def samples(self):
+        return re.findall(r"^generating:\n---\n(.*?)\n---\n", self.out, re.MULTILINE | re.DOTALL)
+
+    def emulated(self, counter):
+        return int(re.search(rf"^emulator:.* {counter}=(\d+)", self.err, re.MULTILINE)[1])
+
+
+def command(flags, build):
+    return [ROOT / "build" / build / "train_gpt2", *shlex.split(flags)]
+
+
+def environment(variables=None):
+    # Tests run side by side, and threads that spin while they wait would starve each other.
+    return {**os.environ, "OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", **(variables or {})}
+
+
+def train(flags, build="cpu-checked", status=0, env=None, **options):
+    done = subprocess.run(command(flags, build), capture_output=True, env=environment(env), timeout=900, **options)
+    result = Output(done.stdout.decode(), done.stderr.decode())
+    assert done.returncode == status, result.out[-1000:] + result.err
+    assert not re.search("Sanitizer|runtime error", result.err), result.err
+    return result
+
+
+def start(flags, build="cpu", env=None, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    return subprocess.Popen(command(flags, build), text=True, env=environment(env), **pipes)
+
+
+def read_until(stream, words):
+    assert any(words in line for line in stream), f"the program ended before it printed '{words}'"
+
+
+def refused(flags, *words, status=1, **options):
+    """The run must end before its first step, with an error that holds every one of the words."""
+    result = train(flags, status=status, **options)
+    message = result.err.partition("error: ")[2]
+    assert message
+    assert [word for word in words if word not in message] == [], message
+    assert not result.losses
+    return message
+
+
+def assert_close(got, want, absolute=0.0, relative=0.0):
+    assert len(got) == len(want) > 0
+    np.testing.assert_allclose(got, want, atol=absolute, rtol=relative, equal_nan=False)
+
+
+def header(*words):
+    return struct.pack(f"<{len(words)}i", *words).ljust(1024, b"\0")
+
+
+def write_shard(path, tokens):
+    Path(path).write_bytes(header(SHARD_MAGIC, 1, len(tokens)) + np.asarray(tokens, "<u2").tobytes())
+
+
+def random_tokens(count, vocabulary=257):
+    return np.random.default_rng(1).integers(vocabulary, size=count)
+
+
+def write_tokenizer(path, tokens):
+    records = b"".join(bytes([len(token)]) + token for token in tokens)
+    Path(path).write_bytes(header(TOKENIZER_MAGIC, 2, len(tokens), len(tokens) - 1) + records)
+
+
+def read_model(path):
+    """The header's eight words, and the weights as float32."""
+    data = Path(path).read_bytes()
+    words = list(struct.unpack("<8i", data[:32]))
+    if words[1] == 3:
+        return words, np.frombuffer(data, "<f4", offset=1024).copy()
+    return words, (np.frombuffer(data, "<u2", offset=1024).astype("<u4") << 16).view("<f4")
+
+
+def write_model(path, words, weights):
+    Path(path).write_bytes(header(*words) + weights.astype("<f4").tobytes())
+
+
+def to_bf16(values):
+    bits = values.view("<u4")
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
+
+
+def saved_steps(folder):
+    return sorted(int(path.stem[6:]) for path in Path(folder).glob("model_*.bin"))

@@ -1,0 +1,60 @@
+"""What the Makefile's probes find, on machines made of small shell scripts."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def run(*command, status=0, **variables):
+    env = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "NO_INSTALL": "1", "NVCC": "nvcc", **variables}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
+
+
+def fake(name, script):
+    Path(name).write_text(f"#!/bin/sh\n{script}\n")
+    Path(name).chmod(0o755)
+    return str(Path(name).resolve())
+
+
+def compiler_without(library):
+    return fake("picky++", f'case "$*" in *{library}*) exit 1;; esac; exec g++ "$@"')
+
+
+def test_an_unknown_precision():
+    assert "PRECISION is 'FP16'; use BF16 or FP32" in run("make", "PRECISION=FP16", status=2)
+
+
+def test_the_cuda_build_without_nvcc_points_to_the_cpu_build():
+    assert "make train_gpt2" in run("dev/make/find_cuda.sh", "bf16", NVCC="", status=1)
+
+
+def test_a_library_counts_only_if_it_links():
+    text = run("dev/make/require.sh", "blas", CXX=compiler_without("openblas"), status=1)
+    assert "apt-get install libopenblas-dev" in text
+
+
+@needs_nvcc
+def test_architectures_follow_the_flag_then_the_gpu_then_a_default():
+    fake("nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
+    assert "BF16, for sm_80, sm_90" in run("dev/make/find_cuda.sh", "bf16")
+    assert "FP32, for sm_75, sm_80" in run("dev/make/find_cuda.sh", "fp32")
+    fake("nvidia-smi", "echo 8.6; echo 8.6")
+    assert "for sm_86;" in run("dev/make/find_cuda.sh", "bf16")
+    assert "code=sm_89" in run("dev/make/find_cuda.sh", "bf16", GPU_COMPUTE_CAPABILITY="89")
+    assert "'8.9'" in run("dev/make/find_cuda.sh", "bf16", GPU_COMPUTE_CAPABILITY="8.9", status=1)
+
+
+@needs_nvcc
+def test_a_build_without_cudnn_says_what_it_lacks():
+    text = run("dev/make/find_cuda.sh", "bf16", CXX=compiler_without("libcudnn"), USE_CUDNN="1")
+    assert "cuDNN 9 does not link" in text
+    assert "attention_no_cudnn.cpp" in text
+    assert "libcudnn" not in run("dev/make/find_cuda.sh", "bf16", USE_CUDNN="0")

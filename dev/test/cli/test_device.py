@@ -1,0 +1,88 @@
+"""What the trainer says about the machine it finds, and about what fits on it."""
+
+import re
+
+import pytest
+from harness import QUICK, ROOT, refused, train
+
+NO_GPU = {"EMULATED_DRIVER": "0"}
+
+
+def plan(flags, **options):
+    text = train(f"--dry-run {flags}", "emulated-bf16", env=NO_GPU, **options).out
+    units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "": 1}
+    rows = re.findall(r"^  (\S+(?: -b)?) +([\d.]+) ?(\w*)$", text, re.MULTILINE)
+    return {name: float(number) * units[unit] for name, number, unit in rows}
+
+
+@pytest.mark.parametrize(
+    ("machine", "words"),
+    [
+        (NO_GPU, ["no GPU", "driver", "make train_gpt2"]),
+        ({"EMULATED_GPUS": "0"}, ["no GPU", "make train_gpt2"]),
+        ({"EMULATED_DRIVER": "12020"}, ["CUDA 12.2", "CUDA 13.0", "make train_gpt2"]),
+        ({"EMULATED_CAPABILITY": "75"}, ["7.5", "PRECISION=FP32"]),
+        ({"EMULATED_KERNELS_LOAD": "0"}, ["GPU_COMPUTE_CAPABILITY=90"]),
+    ],
+)
+def test_a_machine_that_cannot_run_this_build(machine, words):
+    refused(QUICK, *words, build="emulated-bf16", env=machine)
+
+
+@pytest.mark.parametrize("build", ["cuda-bf16", "cuda-fp32"])
+def test_the_real_cuda_build_without_a_gpu(build):
+    if not (ROOT / "build" / build / "train_gpt2").exists():
+        pytest.skip("needs nvcc")
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    refused(QUICK, "make train_gpt2", build=build, env=hidden)
+    assert "memory plan" in train("-e d12 --dry-run --device-memory 16", build, env=hidden).out
+
+
+def test_fp32_runs_on_a_gpu_older_than_ampere_without_tf32():
+    flags = f"{QUICK} -x 0 -f 1"
+    assert "TF32" not in train(flags, "emulated-fp32", env={"EMULATED_CAPABILITY": "75"}).out
+    assert "TF32" in train(flags, "emulated-fp32").out
+    assert "TF32" not in train(f"{flags} -f 0", "emulated-fp32").out
+
+
+def test_attention_falls_back_and_says_so():
+    run = train(f"{QUICK} -x 1", "emulated-bf16")
+    assert run.err.count("using our own") == 1
+    assert "cuDNN has no plan" in run.err
+    assert "own attention" in run.out
+
+
+def test_too_large_a_batch_is_refused_with_flags_that_fit():
+    flags = "-e d12 -b 64 -r 0"
+    message = refused(flags, "GiB", "16.00 GiB is free", build="emulated-bf16", env={"EMULATED_MEMORY_MIB": "16384"})
+    suggestion = message.rpartition(": ")[2]
+    assert suggestion == "-b 32 -d 65536 -r 0\n"
+    assert plan(f"{flags} {suggestion} --device-memory 16")["total"] < 16 * 2**30
+
+
+@pytest.mark.parametrize("flags", ["", "--init-only"])
+@pytest.mark.parametrize("build", ["cpu", "emulated-bf16"])
+def test_too_large_a_model_is_refused(build, flags):
+    refused(f"-e gpt3:c12288 {flags}", "need", "is free", "smaller model", build=build)
+
+
+def test_the_largest_batch_is_the_largest():
+    largest = int(plan("-e d24 --device-memory 40")["largest -b"])
+    plan(f"-e d24 --device-memory 40 -b {largest}")
+    plan(f"-e d24 --device-memory 40 -b {largest + 1}", status=1)
+
+
+def test_lean_state_is_chosen_only_when_full_cannot_fit():
+    d72 = plan("-e d72 --device-memory 79 -b 2")
+    assert d72["weights"] + d72["gradients"] + d72["optimizer"] == pytest.approx(8 * 7316887680, rel=1e-3)
+    plan("-e d72 --device-memory 79 -b 2 --state full", status=1)
+    plan("-e d72 --device-memory 79 -b 2 -w 1", status=1)
+    d12 = plan("-e d12 --device-memory 79")
+    assert d12["weights"] + d12["gradients"] + d12["optimizer"] == pytest.approx(18 * 124475904, rel=3e-3)
+
+
+@pytest.mark.parametrize("flags", ["-r 0", "-r 2 -w 0", "-r 3 --state lean"])
+def test_the_plan_is_what_is_allocated(flags):
+    flags = f"{QUICK} -e gpt2:l4,c128,h4,t32,v257 -b 1 -t 8 -x 1 -s 1 -g 2 {flags}"
+    peak = train(flags, "emulated-bf16", env={"EMULATED_REPORT": "1"}).emulated("peak")
+    assert peak == pytest.approx(plan(f"{flags} --device-memory 1")["total"], abs=0.06 * 2**20)

@@ -1,0 +1,51 @@
+"""Runs the GoogleTest programs of every build."""
+
+import shutil
+import subprocess
+
+import pytest
+from harness import ROOT, environment, on_gpu
+
+
+def run_tests(program, *arguments, env=None, under=()):
+    done = subprocess.run(
+        [*under, ROOT / "build" / program, "--gtest_brief=1", *arguments],
+        capture_output=True,
+        text=True,
+        env=environment(env),
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "[  PASSED  ] 0 tests" not in done.stdout
+    return done.stderr
+
+
+@pytest.mark.parametrize("tests", ["ModelTest.*", "-ModelTest.*"], ids=["model", "ops"])
+@pytest.mark.parametrize(
+    "build", ["emulated-bf16", "emulated-fp32", "cpu", "cpu-checked", on_gpu("cuda-bf16"), on_gpu("cuda-fp32")]
+)
+def test_back_end(build, tests):
+    run_tests(f"{build}/test_gpt2", f"--gtest_filter={tests}")
+
+
+def test_host_code():
+    run_tests("host-checked/unit_tests")
+
+
+@pytest.mark.parametrize(("cudnn", "falls_back"), [("works", False), ("hungry", False), ("breaks", True), ("", True)])
+def test_calls_into_cudnn(cudnn, falls_back):
+    notices = run_tests("emulated-bf16/test_gpt2", "--gtest_filter=*LibraryKernel*", env={"EMULATED_CUDNN": cudnn})
+    assert ("using our own" in notices) == falls_back
+
+
+def test_gelu_without_the_librarys_epilogues():
+    run_tests("emulated-bf16/test_gpt2", "--gtest_filter=*FusionLevel", env={"EMULATED_GELU_EPILOGUES": "0"})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("build", ["cuda-bf16", "cuda-fp32"])
+def test_compute_sanitizer_is_clean(build, tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not installed")
+    under = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    run_tests(f"{build}/test_gpt2", "--gtest_filter=-*.MicroBatches*:*.Init*", under=under)

@@ -1,0 +1,199 @@
+// cuBLASLt as plain loops, by its documented conventions: column-major, with the epilogue after the sum.
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "dev/test/emulator/emulator.h"
+#include "llmc/base/numeric.h"
+
+struct EmulatedBlas {};
+
+struct EmulatedProduct {
+    cublasOperation_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
+    cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+    void *bias = nullptr, *aux = nullptr;
+    int64_t aux_stride = 0;
+};
+
+struct EmulatedLayout {
+    cudaDataType_t type;
+    int64_t rows, columns, stride;
+};
+
+struct EmulatedPreference {
+    uint64_t workspace_bytes = 0;
+    uint32_t reduction_schemes = 0, alignment = 256;
+};
+
+namespace {
+
+using llmc::bf16;
+
+template <class T>
+cublasStatus_t assign(T& field, const void* value, size_t bytes) {
+    if (bytes != sizeof field) return CUBLAS_STATUS_INVALID_VALUE;
+    memcpy(&field, value, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T>
+cublasStatus_t create(T** handle, T value = {}) {
+    *handle = new T(value);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+template <class T>
+cublasStatus_t destroy(T* handle) {
+    delete handle;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+struct Matrix {
+    void* data;
+    EmulatedLayout layout;
+
+    float get(int64_t row, int64_t column) const {
+        const int64_t at = column * layout.stride + row;
+        return layout.type == CUDA_R_32F ? static_cast<float*>(data)[at] : to_float(static_cast<bf16*>(data)[at]);
+    }
+
+    void set(int64_t row, int64_t column, float value) const {
+        const int64_t at = column * layout.stride + row;
+        if (layout.type == CUDA_R_32F) {
+            static_cast<float*>(data)[at] = value;
+        } else {
+            static_cast<bf16*>(data)[at] = llmc::round_to<bf16>(value);
+        }
+    }
+
+    // Each of `count` rows (or columns), with its k elements side by side.
+    std::vector<float> lines(bool rows, int64_t count, int64_t k) const {
+        if (count != (rows ? layout.rows : layout.columns) || k != (rows ? layout.columns : layout.rows)) {
+            emulator::misuse("a product whose shapes do not agree");
+        }
+        std::vector<float> values(count * k);
+        for (int64_t i = 0; i < count * k; i++) values[i] = rows ? get(i / k, i % k) : get(i % k, i / k);
+        return values;
+    }
+};
+
+// Both operands are our own copies, so the sanitizers would only make this slow.
+__attribute__((no_sanitize("address", "undefined"))) float dot(const float* a, const float* b, int64_t k) {
+    float sums[4] = {};
+    int64_t i = 0;
+    for (; i + 4 <= k; i += 4) {
+        sums[0] += a[i] * b[i];
+        sums[1] += a[i + 1] * b[i + 1];
+        sums[2] += a[i + 2] * b[i + 2];
+        sums[3] += a[i + 3] * b[i + 3];
+    }
+    for (; i < k; i++) sums[0] += a[i] * b[i];
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+double gelu(double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
+
+float apply_epilogue(const EmulatedProduct& p, cudaDataType_t type, int64_t row, int64_t column, float value) {
+    const Matrix bias{p.bias, {type, 0, 0, 0}}, aux{p.aux, {type, 0, 0, p.aux_stride}};
+    if (p.epilogue == CUBLASLT_EPILOGUE_BIAS || p.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS)
+        value += bias.get(row, 0);
+    if (p.epilogue == CUBLASLT_EPILOGUE_GELU_AUX || p.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS) {
+        aux.set(row, column, value);
+        return float(gelu(value));
+    }
+    if (p.epilogue != CUBLASLT_EPILOGUE_DGELU) return value;
+    const double x = aux.get(row, column), step = 1e-5;
+    return float(value * (gelu(x + step) - gelu(x - step)) / (2 * step));
+}
+
+void multiply(const EmulatedProduct& p, float alpha, Matrix a, Matrix b, float beta, Matrix c, Matrix d) {
+    const int64_t m = d.layout.rows, n = d.layout.columns;
+    const int64_t k = p.transpose_a == CUBLAS_OP_N ? a.layout.columns : a.layout.rows;
+    const std::vector<float> left = a.lines(p.transpose_a == CUBLAS_OP_N, m, k);
+    const std::vector<float> right = b.lines(p.transpose_b == CUBLAS_OP_T, n, k);
+    for (int64_t column = 0; column < n; column++) {
+        for (int64_t row = 0; row < m; row++) {
+            const float value =
+                alpha * dot(&left[row * k], &right[column * k], k) + (beta != 0 ? beta * c.get(row, column) : 0);
+            d.set(row, column, apply_epilogue(p, d.layout.type, row, column, value));
+        }
+    }
+}
+
+}  // namespace
+
+size_t cublasLtGetVersion() { return 0; }
+const char* cublasLtGetStatusString(cublasStatus_t status) { return status ? "invalid value" : "success"; }
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle); }
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(handle); }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return destroy(product); }
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) { return create(preference); }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) { return destroy(preference); }
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t /*compute*/,
+                                        cudaDataType_t /*scale*/) {
+    return create(product);
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType_t type, uint64_t rows,
+                                          uint64_t columns, int64_t stride) {
+    if (stride < int64_t(rows) || stride % 8 != 0)
+        emulator::misuse("a leading dimension that tensor cores do not take");
+    return create(layout, {type, int64_t(rows), int64_t(columns), stride});
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t attribute,
+                                              const void* value, size_t bytes) {
+    switch (attribute) {
+        case CUBLASLT_MATMUL_DESC_TRANSA: return assign(product->transpose_a, value, bytes);
+        case CUBLASLT_MATMUL_DESC_TRANSB: return assign(product->transpose_b, value, bytes);
+        case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(product->epilogue, value, bytes);
+        case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(product->bias, value, bytes);
+        case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return assign(product->aux, value, bytes);
+        default: return assign(product->aux_stride, value, bytes);
+    }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute, const void* value,
+                                                    size_t bytes) {
+    switch (attribute) {
+        case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return assign(preference->workspace_bytes, value, bytes);
+        case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK: return assign(preference->reduction_schemes, value, bytes);
+        default: return assign(preference->alignment, value, bytes);
+    }
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product,
+                                              cublasLtMatrixLayout_t /*a*/, cublasLtMatrixLayout_t /*b*/,
+                                              cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t /*d*/,
+                                              cublasLtMatmulPreference_t preference, int /*wanted*/,
+                                              cublasLtMatmulHeuristicResult_t* results, int* found) {
+    if (product->aux && !emulator::number_setting("GELU_EPILOGUES", 1)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    results[0] = {{preference->alignment}};
+    *found = 1;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product, const void* alpha,
+                              const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
+                              cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algo, void* workspace, size_t workspace_bytes,
+                              cudaStream_t stream) {
+    emulator::require_device_memory(workspace, workspace_bytes);
+    const auto operand = [&](const void* data, cublasLtMatrixLayout_t layout) {
+        emulator::require_device_memory(data, layout->columns * layout->stride * (layout->type == CUDA_R_32F ? 4 : 2));
+        if (reinterpret_cast<uintptr_t>(data) % std::max(algo->alignment, 16U) != 0)
+            emulator::misuse("a misaligned operand");
+        return Matrix{const_cast<void*>(data), *layout};
+    };
+    emulator::queue(stream,
+                    [p = *product, scale = *static_cast<const float*>(alpha), left = operand(a, a_layout),
+                     right = operand(b, b_layout), keep = *static_cast<const float*>(beta), old = operand(c, c_layout),
+                     result = operand(d, d_layout)] { multiply(p, scale, left, right, keep, old, result); });
+    return CUBLAS_STATUS_SUCCESS;
+}

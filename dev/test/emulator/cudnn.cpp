@@ -1,0 +1,146 @@
+// cuDNN's attention as plain loops over the dimensions and strides that it is given. It refuses
+// unless EMULATED_CUDNN says otherwise, so that our own kernels run by default:
+//   works    it plans and runs      hungry   its workspace holds one sequence only      breaks   it plans, then fails
+#include <cudnn_frontend.h>
+
+#include "dev/test/emulator/emulator.h"
+#include "llmc/base/numeric.h"
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
+    *handle = new cudnnContext;
+    return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
+    delete handle;
+    return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
+    handle->stream = stream;
+    return CUDNN_STATUS_SUCCESS;
+}
+
+namespace cudnn_frontend::graph {
+namespace {
+
+using llmc::bf16;
+enum Role { Q, K, V, Y, Lse, DY, DQ, DK, DV };
+
+struct Bound {
+    Tensor_attributes tensor;
+    void* data;
+};
+
+// One head of one sequence.
+struct Head {
+    const std::vector<Bound>& tensors;
+    int64_t b, h, T, D;
+    float scale;
+
+    template <class E>
+    E& at(Role role, int64_t t, int64_t d) const {
+        const std::vector<int64_t>& stride = tensors[role].tensor.stride;
+        return static_cast<E*>(tensors[role].data)[b * stride[0] + h * stride[1] + t * stride[2] + d * stride[3]];
+    }
+
+    std::vector<float> read(Role role) const {
+        std::vector<float> values(T * D);
+        for (int64_t i = 0; i < T * D; i++) values[i] = to_float(at<bf16>(role, i / D, i % D));
+        return values;
+    }
+
+    void write(Role role, const std::vector<float>& values) const {
+        for (int64_t i = 0; i < T * D; i++) at<bf16>(role, i / D, i % D) = llmc::round_to<bf16>(values[i]);
+    }
+
+    float dot(const std::vector<float>& x, int64_t i, const std::vector<float>& y, int64_t j) const {
+        float sum = 0;
+        for (int64_t d = 0; d < D; d++) sum += x[i * D + d] * y[j * D + d];
+        return sum;
+    }
+
+    void add(std::vector<float>& x, int64_t i, float weight, const std::vector<float>& y, int64_t j) const {
+        for (int64_t d = 0; d < D; d++) x[i * D + d] += weight * y[j * D + d];
+    }
+
+    void forward() const {
+        const auto q = read(Q), k = read(K), v = read(V);
+        std::vector<float> y(T * D);
+        for (int64_t i = 0; i < T; i++) {
+            double sum = 0;
+            for (int64_t j = 0; j <= i; j++) sum += std::exp(double(scale * dot(q, i, k, j)));
+            const float lse = at<float>(Lse, i, 0) = float(std::log(sum));
+            for (int64_t j = 0; j <= i; j++) add(y, i, expf(scale * dot(q, i, k, j) - lse), v, j);
+        }
+        write(Y, y);
+    }
+
+    void backward() const {
+        const auto q = read(Q), k = read(K), v = read(V), y = read(Y), dy = read(DY);
+        std::vector<float> dq(T * D), dk(T * D), dv(T * D);
+        for (int64_t i = 0; i < T; i++) {
+            const float delta = dot(dy, i, y, i);
+            for (int64_t j = 0; j <= i; j++) {
+                const float p = expf(scale * dot(q, i, k, j) - at<float>(Lse, i, 0));
+                const float ds = p * (dot(dy, i, v, j) - delta) * scale;
+                add(dq, i, ds, k, j);
+                add(dk, j, ds, q, i);
+                add(dv, j, p, dy, i);
+            }
+        }
+        write(DQ, dq);
+        write(DK, dk);
+        write(DV, dv);
+    }
+};
+
+std::string behaviour() { return emulator::setting("CUDNN", ""); }
+
+}  // namespace
+
+std::array<Graph::Tensor, 2> Graph::sdpa(const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const SDPA_attributes& attributes) {
+    tensors_ = {q, k, v, tensor({}), tensor({})};
+    attributes_ = attributes;
+    return {tensors_[Y], tensors_[Lse]};
+}
+
+std::array<Graph::Tensor, 3> Graph::sdpa_backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& y,
+                                                  const Tensor& dy, const Tensor& lse,
+                                                  const SDPA_attributes& attributes) {
+    tensors_ = {q, k, v, y, lse, dy, tensor({}), tensor({}), tensor({})};
+    attributes_ = attributes;
+    return {tensors_[DQ], tensors_[DK], tensors_[DV]};
+}
+
+error_t Graph::build(cudnnHandle_t /*handle*/, const std::vector<HeurMode_t>& /*modes*/) {
+    const bool backward = tensors_.size() > DY;
+    if (!attributes_.causal_mask || !(backward ? attributes_.deterministic_algorithm : attributes_.generate_stats)) {
+        emulator::misuse("attention that is not causal, not deterministic, or without statistics");
+    }
+    return {behaviour().empty() ? "no engine in the emulator" : ""};
+}
+
+int64_t Graph::get_workspace_size() const {
+    return behaviour() == "hungry" && tensors_[Q]->dim[0] > 1 ? INT64_MAX : 256;
+}
+
+error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<int64_t, void*>& pointers, void* workspace) const {
+    if (behaviour() == "breaks" && tensors_.size() > DY) return {"execution failed"};
+    if (pointers.size() != tensors_.size()) emulator::misuse("a map of pointers that has served before");
+    emulator::require_device_memory(workspace, get_workspace_size());
+    std::vector<Bound> bound;
+    for (const Tensor& tensor : tensors_) bound.push_back({*tensor, pointers.at(tensor->uid)});
+    pointers[-1] = nullptr;  // as the real frontend adds entries of its own
+    emulator::queue(handle->stream, [bound, scale = attributes_.attn_scale] {
+        const std::vector<int64_t>& dim = bound[Q].tensor.dim;
+        for (int64_t i = 0; i < dim[0] * dim[1]; i++) {
+            const Head head{bound, i / dim[1], i % dim[1], dim[2], dim[3], scale};
+            bound.size() > DY ? head.backward() : head.forward();
+        }
+    });
+    return {};
+}
+
+}  // namespace cudnn_frontend::graph

@@ -1,0 +1,26 @@
+// What the emulator's parts share.
+#pragma once
+#include <cuda_runtime.h>
+
+#include <string>
+
+namespace emulator {
+
+constexpr size_t kMostSharedBytes = size_t{64} * 1024;  // sm_75's, the least among our targets
+
+// Tests describe the machine through EMULATED_<name> in the environment.
+std::string setting(const char* name, const char* otherwise);
+int64_t number_setting(const char* name, int64_t otherwise);
+
+// Work runs as late as CUDA allows: when somebody waits for it.
+void queue(cudaStream_t stream, std::function<void()> work);
+
+// Ends the program unless the bytes lie within one device allocation.
+void require_device_memory(const void* memory, size_t bytes);
+
+[[noreturn]] void misuse(const char* what);
+
+// Runs every thread of every block, with a fibre for each thread.
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+
+}  // namespace emulator

@@ -1,0 +1,140 @@
+// Runs a kernel's blocks one after another, with real barrier and shuffle semantics.
+//
+// A warp runs as far ahead as barriers let it before the next one starts, and the direction alternates
+// from block to block. A missing barrier therefore reads stale data instead of passing by luck.
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+
+#include "dev/test/emulator/emulator.h"
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace llmc {
+thread_local float4 dynamic_shared_memory[emulator::kMostSharedBytes / sizeof(float4)];
+}
+
+namespace emulator {
+namespace {
+
+constexpr int kWarp = 32, kMostThreads = 1024;
+constexpr size_t kStackBytes = size_t{128} * 1024;
+
+enum class Stop { Running, WarpBarrier, BlockBarrier, Done };
+using Registers = std::array<void*, 5>;
+
+struct Fibre {
+    Registers registers{};
+    bool started = false;
+    Stop stop = Stop::Done;
+    unsigned shuffles = 0;
+    uint64_t offered[2] = {};  // two, since a lane may offer again before its neighbour has read
+};
+
+std::array<Fibre, kMostThreads> fibres;
+Registers scheduler;
+const std::function<void()>* kernel_thread = nullptr;
+
+// swapcontext makes a system call at every switch, and there are millions. The built-ins make none.
+#define SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "undefined")))
+
+SWITCHES_STACKS void jump_to(Registers& to) { __builtin_longjmp(to.data(), 1); }
+
+SWITCHES_STACKS void switch_stacks(Registers& from, Registers& to) {
+    if (__builtin_setjmp(from.data()) == 0) jump_to(to);
+}
+
+void pause(Stop stop) {
+    Fibre& self = fibres[threadIdx.x];
+    self.stop = stop;
+    switch_stacks(self.registers, scheduler);
+}
+
+// A fibre lives for ever, and runs the thread with its index in every block.
+[[noreturn]] void fibre_main() {
+    for (;;) {
+        (*kernel_thread)();
+        pause(Stop::Done);
+    }
+}
+
+SWITCHES_STACKS void start_fibre() {
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0,
+                        kStackBytes};
+    makecontext(&context, fibre_main, 0);
+    if (__builtin_setjmp(scheduler.data()) == 0) setcontext(&context);
+}
+
+void resume(int thread) {
+    Fibre& fibre = fibres[thread];
+    threadIdx.x = thread;
+    if (fibre.started) return switch_stacks(scheduler, fibre.registers);
+    fibre.started = true;
+    start_fibre();
+}
+
+// Returns where the warp's lanes that have not ended now stand.
+Stop run_warp(int warp, bool backwards) {
+    Fibre* lanes = &fibres[size_t{kWarp} * warp];
+    const auto count = [&](Stop stop) {
+        return std::count_if(lanes, lanes + kWarp, [&](const Fibre& lane) { return lane.stop == stop; });
+    };
+    for (;;) {
+        for (int i = 0; i < kWarp; i++) {
+            const int lane = backwards ? kWarp - 1 - i : i;
+            if (lanes[lane].stop != Stop::Done) resume(warp * kWarp + lane);
+        }
+        if (count(Stop::Done) == kWarp) return Stop::Done;
+        if (count(Stop::BlockBarrier) == kWarp) return Stop::BlockBarrier;
+        if (count(Stop::WarpBarrier) != kWarp) misuse("only some lanes of a warp reached a shuffle or a barrier");
+    }
+}
+
+void run_block(int warps, bool backwards) {
+    for (int thread = 0; thread < warps * kWarp; thread++) {
+        fibres[thread].stop = Stop::Running;
+        fibres[thread].shuffles = 0;
+    }
+    for (int done = 0; done < warps;) {
+        for (int i = 0; i < warps; i++) done += int(run_warp(backwards ? warps - 1 - i : i, backwards) == Stop::Done);
+        if (done != 0 && done != warps) misuse("only some warps of a block reached a barrier");
+    }
+}
+
+}  // namespace
+
+uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance) {
+    if (mask != 0xffffffff || distance >= kWarp) misuse("a shuffle outside one whole warp");
+    const unsigned thread = threadIdx.x, slot = fibres[thread].shuffles++ % 2;
+    fibres[thread].offered[slot] = value;
+    pause(Stop::WarpBarrier);
+    return fibres[thread ^ distance].offered[slot];
+}
+
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+    if (config.blockDim.x % kWarp != 0) misuse("a block that is not whole warps");
+    gridDim = config.gridDim;
+    blockDim = config.blockDim;
+    kernel_thread = &thread;
+    auto* shared = reinterpret_cast<char*>(llmc::dynamic_shared_memory);
+    const size_t used = config.dynamicSmemBytes;
+    ASAN_POISON_MEMORY_REGION(shared + used, kMostSharedBytes - used);
+    static unsigned launches = 0;
+    launches++;
+    for (unsigned i = 0; i < gridDim.x; i++) {
+        blockIdx.x = launches % 2 ? i : gridDim.x - 1 - i;
+        memset(shared, 0xff, used);  // NaN
+        run_block(int(blockDim.x) / kWarp, (launches + i) % 2 == 0);
+    }
+    ASAN_UNPOISON_MEMORY_REGION(shared, kMostSharedBytes);
+}
+
+}  // namespace emulator
+
+void __syncthreads() { emulator::pause(emulator::Stop::BlockBarrier); }
+void __syncwarp() { emulator::pause(emulator::Stop::WarpBarrier); }

@@ -1,0 +1,263 @@
+// The CUDA runtime, strict where a real one is often forgiving by luck: work waits until somebody
+// waits for it, new memory is NaN, and the host cannot touch device memory.
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "dev/test/emulator/emulator.h"
+
+struct EmulatedStream {
+    std::deque<std::function<void()>> pending;
+    uint64_t finished = 0;
+};
+
+struct EmulatedEvent {
+    cudaStream_t stream = nullptr;
+    uint64_t position = 0;
+};
+
+namespace emulator {
+namespace {
+
+using Ranges = std::map<const char*, size_t>;
+
+std::recursive_mutex mutex;
+Ranges allocations, pinned;
+std::set<cudaStream_t> streams;
+std::map<const void*, size_t> shared_allowance;
+size_t allocated = 0;
+
+// Printed at exit if EMULATED_REPORT is set, for tests of how memory is used.
+struct Report {
+    size_t peak = 0, peak_pinned = 0, uploads = 0, uploaded = 0, pageable_uploads = 0;
+
+    ~Report() {
+        if (!number_setting("REPORT", 0)) return;
+        fprintf(stderr, "emulator: peak=%zu peak_pinned=%zu uploads=%zu uploaded=%zu pageable_uploads=%zu\n", peak,
+                peak_pinned, uploads, uploaded, pageable_uploads);
+    }
+} report;
+
+bool within(const Ranges& ranges, const void* memory, size_t bytes) {
+    const auto* start = static_cast<const char*>(memory);
+    auto range = ranges.upper_bound(start);
+    return range != ranges.begin() && (--range, start + bytes <= range->first + range->second);
+}
+
+// An allocation's last, partial page is shared with the sanitizer's red zone, and stays open.
+void protect(const char* memory, size_t bytes, int access) {
+    mprotect(const_cast<char*>(memory), bytes - bytes % getpagesize(), access);
+}
+
+void run_until(cudaStream_t stream, uint64_t position) {
+    if (stream->finished >= position) return;
+    for (const auto& [memory, bytes] : allocations) protect(memory, bytes, PROT_READ | PROT_WRITE);
+    for (; stream->finished < position; stream->finished++) {
+        stream->pending.front()();
+        stream->pending.pop_front();
+    }
+    for (const auto& [memory, bytes] : allocations) protect(memory, bytes, PROT_NONE);
+}
+
+uint64_t end_of(cudaStream_t stream) { return stream->finished + stream->pending.size(); }
+
+size_t capacity() { return number_setting("MEMORY_MIB", 81920) << 20; }
+
+}  // namespace
+
+std::string setting(const char* name, const char* otherwise) {
+    const char* value = getenv((std::string("EMULATED_") + name).c_str());
+    return value ? value : otherwise;
+}
+
+int64_t number_setting(const char* name, int64_t otherwise) {
+    const std::string value = setting(name, "");
+    return value.empty() ? otherwise : std::stol(value);
+}
+
+void misuse(const char* what) {
+    fprintf(stderr, "emulator: %s\n", what);
+    abort();
+}
+
+void queue(cudaStream_t stream, std::function<void()> work) {
+    const std::lock_guard lock(mutex);
+    if (streams.count(stream) == 0) misuse("work on the default stream, or on a destroyed one");
+    stream->pending.push_back(std::move(work));
+}
+
+void require_device_memory(const void* memory, size_t bytes) {
+    const std::lock_guard lock(mutex);
+    if (!within(allocations, memory, bytes)) misuse("bytes outside any device allocation");
+}
+
+cudaError_t load_kernel() { return number_setting("KERNELS_LOAD", 1) ? cudaSuccess : cudaErrorNoKernelImageForDevice; }
+
+cudaError_t allow_shared_memory(const void* kernel, size_t bytes) {
+    shared_allowance[kernel] = bytes;
+    return bytes <= kMostSharedBytes ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread) {
+    const bool valid = config.gridDim.x > 0 && config.gridDim.x <= INT32_MAX && config.blockDim.x > 0 &&
+                       config.blockDim.x <= 1024 &&
+                       config.dynamicSmemBytes <= std::max(size_t{48} * 1024, shared_allowance[kernel]);
+    if (!valid) return cudaErrorInvalidValue;
+    queue(config.stream, [config, thread = std::move(thread)] { run_grid(config, thread); });
+    return cudaSuccess;
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+const char* cudaGetErrorName(cudaError_t error) { return error == cudaSuccess ? "cudaSuccess" : "cudaError"; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+    constexpr const char* kTexts[] = {"no error",       "invalid argument", "out of memory",
+                                      "driver too old", "no device",        "no kernel image"};
+    return kTexts[error];
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+    *version = int(number_setting("DRIVER", CUDART_VERSION));
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+    if (number_setting("DRIVER", CUDART_VERSION) < CUDART_VERSION) return cudaErrorInsufficientDriver;
+    *count = int(number_setting("GPUS", 1));
+    return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+    const auto capability = int(number_setting("CAPABILITY", 90));
+    *properties = {{}, capacity(), capability / 10, capability % 10, 3, int(number_setting("INTEGRATED", 0)), 0, 1, 0};
+    snprintf(properties->name, sizeof properties->name, "%s", setting("NAME", "emulated GPU").c_str());
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
+    *value = int(number_setting("CAPABILITY", 90) / 10);
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+    const std::lock_guard lock(mutex);
+    *total = capacity();
+    *free = *total - allocated;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+    const std::lock_guard lock(mutex);
+    if (allocated + bytes > capacity() || posix_memalign(memory, getpagesize(), bytes) != 0) {
+        return cudaErrorMemoryAllocation;
+    }
+    memset(*memory, 0xff, std::min(bytes, size_t{4} << 20));  // filling whole workspaces would be slow
+    protect(static_cast<char*>(*memory), bytes, PROT_NONE);
+    allocations[static_cast<char*>(*memory)] = bytes;
+    report.peak = std::max(report.peak, allocated += bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* memory) {
+    const std::lock_guard lock(mutex);
+    for (cudaStream_t stream : streams) run_until(stream, end_of(stream));
+    const auto allocation = allocations.find(static_cast<char*>(memory));
+    if (allocation == allocations.end()) misuse("cudaFree of what cudaMalloc did not give");
+    protect(allocation->first, allocation->second, PROT_READ | PROT_WRITE);
+    allocated -= allocation->second;
+    allocations.erase(allocation);
+    free(memory);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void* host, size_t bytes, unsigned /*flags*/) {
+    const std::lock_guard lock(mutex);
+    if (!number_setting("PINNING", 1)) return cudaErrorMemoryAllocation;
+    pinned[static_cast<char*>(host)] = bytes;
+    size_t total = 0;
+    for (const auto& range : pinned) total += range.second;
+    report.peak_pinned = std::max(report.peak_pinned, total);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* host) {
+    const std::lock_guard lock(mutex);
+    return pinned.erase(static_cast<char*>(host)) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t stream) {
+    require_device_memory(memory, bytes);
+    queue(stream, [=] { memset(memory, value, bytes); });
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+    const std::lock_guard lock(mutex);
+    const bool upload = kind == cudaMemcpyHostToDevice;
+    require_device_memory(upload ? to : from, bytes);
+    queue(stream, [=] { memcpy(to, from, bytes); });
+    const bool pageable = !within(pinned, upload ? from : to, bytes);
+    if (upload) {
+        report.uploads++;
+        report.uploaded += bytes;
+        report.pageable_uploads += size_t(pageable);
+    }
+    return pageable ? cudaStreamSynchronize(stream) : cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+    const std::lock_guard lock(mutex);
+    streams.insert(*stream = new EmulatedStream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    const std::lock_guard lock(mutex);
+    run_until(stream, end_of(stream));
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+    const std::lock_guard lock(mutex);
+    run_until(stream, end_of(stream));
+    streams.erase(stream);
+    delete stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+    *event = new EmulatedEvent;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    const std::lock_guard lock(mutex);
+    *event = {stream, end_of(stream)};
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    const std::lock_guard lock(mutex);
+    if (event->stream) run_until(event->stream, event->position);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
+    return cudaSuccess;
+}

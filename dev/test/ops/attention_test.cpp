@@ -1,0 +1,46 @@
+#include "dev/test/ops/harness.h"
+
+namespace llmc {
+namespace {
+
+struct AttentionTest : OpTest {
+    void check(const AttentionShape& s, bool allow_cudnn, double sigma = 1) {
+        SCOPED_TRACE(strprintf("B %ld, T %ld, H %ld, D %ld", s.B, s.T, s.H, s.D));
+        OpsConfig config;
+        config.attention = s;
+        config.allow_cudnn = allow_cudnn;
+        configure(config);
+        const int64_t N = s.B * s.T, C = s.H * s.D;
+        const AttentionActivations a{random({N, 3 * C}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T})};
+        const auto dy = random({N, C}), dqkv = nans({N, 3 * C});
+        const reference::Attended want = reference::attention(get(a.qkv), get(dy), s.T, s.H, s.D);
+        ops->attention(a);
+        ops->attention_backward(dqkv, dy, a);
+
+        // Scores have an FP32 error that grows with sigma^2. In BF16, the backward pass reads the rounded y,
+        // and cuDNN also rounds the probabilities: each is an error of one rounding of the largest terms.
+        const double fp32 = 1e-5 * sigma * sigma, bf16 = kBf16 ? 2 * kRounding : 0;
+        EXPECT_TRUE(close(get(a.lse), want.lse, 2e-6, fp32 + (allow_cudnn ? bf16 / 8 : 0)));
+        EXPECT_TRUE(close(get(a.y), want.y, kRounding, (fp32 + (allow_cudnn ? bf16 : 0)) * sigma));
+        EXPECT_TRUE(close(get(dqkv), want.dqkv, kRounding, (fp32 + 2 * bf16) * sigma * sigma));
+    }
+};
+
+TEST_F(AttentionTest, EveryHeadSize) {
+    for (int64_t D = 8; D <= 128; D += 8) check({1, 37, 2, D}, false);
+}
+
+TEST_F(AttentionTest, LengthsAroundTheTileSizes) {
+    for (const int64_t T : {1, 2, 16, 31, 32, 33, 64, 65, 130}) check({2, T, 3, 24}, false);
+    check({1, 81, 1, 128}, false);
+}
+
+TEST_F(AttentionTest, ScoresThatWouldOverflowExp) { check({1, 70, 1, 16}, false, 8); }
+
+TEST_F(AttentionTest, LibraryKernelOrItsFallback) {
+    for (const AttentionShape& shape : {AttentionShape{3, 37, 3, 64}, {2, 128, 2, 32}, {1, 130, 1, 96}})
+        check(shape, true);
+}
+
+}  // namespace
+}  // namespace llmc

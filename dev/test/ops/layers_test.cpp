@@ -1,0 +1,178 @@
+// The layers with parameters, against the FP64 reference. Gradients start from random values,
+// which shows that they are added to. A sum of n terms of order one gets 1e-6 n of absolute error.
+#include "dev/test/ops/harness.h"
+
+namespace llmc {
+namespace {
+
+using namespace reference;
+
+struct Product {
+    int64_t N, I, O;
+};
+constexpr Product kProducts[] = {{1, 8, 8}, {111, 72, 200}, {7, 200, 1008}, {803, 24, 40}};
+
+struct LinearTest : OpTest {
+    void check_backward(const Product& p, bool through_gelu) {
+        SCOPED_TRACE(strprintf("N %ld, I %ld, O %ld", p.N, p.I, p.O));
+        const auto x = random({p.N, p.I}), w = random({p.O, p.I}), dy = random({p.N, p.O}), pre = random({p.N, p.I}, 2);
+        const auto dw = random<float>({p.O, p.I});
+        const auto dbias = random<float>({p.O});
+        const Values want_dw = add(get(dw), linear(transpose(get(dy), p.O), transpose(get(x), p.I), {}, p.N));
+        const Values want_dbias = add(get(dbias), column_sums(get(dy), p.O));
+        const Values want_dx = linear(get(dy), transpose(get(w), p.I), {}, p.O);
+        if (through_gelu) {
+            // In place, as the model calls it. Unfused, the product is rounded before the GELU's slope applies.
+            ops->gelu_linear_backward(x, {as_grad(dw), as_grad(dbias)}, dy, x, pre, {w, {}});
+            EXPECT_TRUE(close(get(x), gelu_backward(want_dx, get(pre)), 2 * kRounding, 1e-6 * double(p.O + 8)));
+        } else {
+            const auto dx = nans({p.N, p.I});
+            ops->linear_backward(dx, {as_grad(dw), as_grad(dbias)}, dy, x, {w, {}});
+            EXPECT_TRUE(close(get(dx), want_dx, kRounding, 1e-6 * double(p.O)));
+        }
+        EXPECT_TRUE(close(get(dw), want_dw, 2e-6, 1e-6 * double(p.N)));
+        EXPECT_TRUE(close(get(dbias), want_dbias, 2e-6, 1e-6 * double(p.N)));
+    }
+};
+
+TEST_F(LinearTest, ForwardWithAndWithoutBias) {
+    for (const auto& [N, I, O] : kProducts) {
+        const auto x = random({N, I}), w = random({O, I}), y = nans({N, O});
+        const auto bias = random({O});
+        ops->linear(y, x, {w, bias});
+        EXPECT_TRUE(close(get(y), linear(get(x), get(w), get(bias), I), kRounding, 1e-6 * double(I))) << N;
+        ops->linear(y.slice(N - 1, 1), x.slice(N - 1, 1), {w, {}});
+        EXPECT_TRUE(
+            close(get(y.slice(N - 1, 1)), linear(get(x.slice(N - 1, 1)), get(w), {}, I), kRounding, 1e-6 * double(I)));
+    }
+}
+
+TEST_F(LinearTest, Backward) {
+    for (const Product& product : kProducts) check_backward(product, false);
+}
+
+TEST_F(LinearTest, GeluAtEveryFusionLevel) {
+    for (const int fusion : {0, 1, 2}) {
+        OpsConfig config;
+        config.gelu_fusion = fusion;
+        configure(config);
+        const auto [N, I, O] = kProducts[1];
+        const auto x = random({N, I}), w = random({O, I}, 0.2), pre = nans({N, O}), y = nans({N, O});
+        const auto bias = random({O});
+        ops->linear_gelu(y, pre, x, {w, bias});
+        const Values want = linear(get(x), get(w), get(bias), I);
+        EXPECT_TRUE(close(get(pre), want, kRounding, 1e-5));
+        // Unfused, the input is rounded too; on the negative side that is an absolute error.
+        EXPECT_TRUE(close(get(y), gelu(want), 2.5 * kRounding, kRounding / 4 + 1e-5)) << fusion;
+        check_backward(kProducts[1], true);
+    }
+}
+
+TEST_F(OpTest, GeluHoldsFarFromZero) {
+    Values inputs = normals(4000, 4);
+    inputs.insert(inputs.end(), {0, 12, -12, 100, -100, 1e6, -1e6, 1e-20});
+    const auto x = rounded(inputs, {3, 1336}), y = nans({3, 1336});
+    ops->gelu(y, x);
+    EXPECT_TRUE(close(get(y), gelu(get(x)), kRounding, 1e-6));
+}
+
+// Widths on both sides of every change in how a row is spread over threads.
+constexpr std::pair<int64_t, int64_t> kNormShapes[] = {{1, 8}, {111, 72}, {9, 768}, {3, 4104}, {2, 8200}, {1, 16384}};
+
+TEST_F(OpTest, LayernormWithAndWithoutResidual) {
+    for (const auto& [N, C] : kNormShapes) {
+        SCOPED_TRACE(C);
+        const auto gain = random({C}), bias = random({C});
+        const auto check = [&](const NormActivations& a) {
+            const Normalized want = layernorm(get(a.x), get(gain), get(bias));
+            EXPECT_TRUE(close(get(a.y), want.y, kRounding, 2e-5));
+            EXPECT_TRUE(close(get(a.stats), want.stats, 1e-5, 1e-6));
+        };
+        const NormActivations plain{random({N, C}, 2, 3), nans({N, C}), nans<float>({N, 2})};
+        ops->layernorm(plain, {gain, bias});
+        check(plain);
+
+        const NormActivations summed{nans({N, C}), nans({N, C}), nans<float>({N, 2})};
+        const auto branch = random({N, C});
+        ops->add_layernorm(summed, plain.x, branch, {gain, bias});
+        EXPECT_TRUE(close(get(summed.x), add(get(plain.x), get(branch)), kRounding, 0));
+        check(summed);
+    }
+}
+
+TEST_F(OpTest, LayernormBackward) {
+    for (const auto& [N, C] : kNormShapes) {
+        SCOPED_TRACE(C);
+        const auto gain = random({C}), bias = random({C});
+        const auto dgain = random<float>({C}), dbias = random<float>({C});
+        const auto dy = random({N, C}), dx = random({N, C});
+        const NormActivations a{random({N, C}, 2, 3), nans({N, C}), nans<float>({N, 2})};
+        const NormGradients want = layernorm_backward(get(dy), get(a.x), get(gain));
+        const Values want_dx = add(get(dx), want.dx), want_dgain = add(get(dgain), want.dgain);
+        const Values want_dbias = add(get(dbias), column_sums(get(dy), C));
+        ops->layernorm(a, {gain, bias});
+        ops->layernorm_backward(dx, {as_grad(dgain), as_grad(dbias)}, dy, a, {gain, bias});
+        EXPECT_TRUE(close(get(dx), want_dx, kRounding, 2e-5));
+        EXPECT_TRUE(close(get(dgain), want_dgain, 1e-5, 1e-6 * double(N + 8)));
+        EXPECT_TRUE(close(get(dbias), want_dbias, 2e-6, 1e-6 * double(N)));
+    }
+}
+
+TEST_F(OpTest, EmbeddingForwardAndBackward) {
+    // With V = 2, one token fills many rows.
+    for (const auto& [B, T, C, V] : {std::array<int64_t, 4>{1, 1, 8, 5}, {3, 37, 72, 1003}, {5, 41, 40, 2}}) {
+        SCOPED_TRACE(V);
+        std::vector<int32_t> tokens = random_tokens(B * T, V);
+        tokens.back() = int32_t(V - 1);
+        const auto wte = random({V, C}), wpe = random({T + 3, C}), x = nans({B * T, C}), dx = random({B * T, C});
+        const auto dwte = random<float>({V, C}), dwpe = random<float>({T + 3, C});
+        const Values token_rows = get(wte), position_rows = get(wpe), gradients = get(dx);
+        Values want_x, want_dwte = get(dwte), want_dwpe = get(dwpe);
+        for (int64_t i = 0; i < B * T * C; i++) {
+            const int64_t token = tokens[i / C] * C + i % C, position = i % (T * C);
+            want_x.push_back(token_rows[token] + position_rows[position]);
+            want_dwte[token] += gradients[i];
+            want_dwpe[position] += gradients[i];
+        }
+        ops->embed(x, put(tokens, {B, T}), wte, wpe);
+        ops->embed_backward(as_grad(dwte), as_grad(dwpe), dx, {tokens.data(), {B, T}});
+        EXPECT_TRUE(close(get(x), want_x, kRounding, 0));
+        EXPECT_TRUE(close(get(dwte), want_dwte, 2e-6, 1e-6 * double(B * T)));
+        EXPECT_TRUE(close(get(dwpe), want_dwpe, 2e-6, 1e-6 * double(B)));
+    }
+}
+
+TEST_F(OpTest, EmbeddingReadsPastTwoToThe32) {
+    // Only the table's last row exists; the view starts where its first would be.
+    constexpr int64_t C = 8192, V = 1 << 20;
+    const auto last_row = random({1, C}), wpe = random({1, C}), x = nans({1, C});
+    ops->embed(x, put<int32_t>({V - 1}, {1, 1}), In<2>{last_row.data - (V - 1) * C, {V, C}}, wpe);
+    EXPECT_TRUE(close(get(x), add(get(last_row), get(wpe)), kRounding, 0));
+}
+
+// Each contribution is a quarter of the gradient's last place, so rounding to nearest would drop them all.
+TEST_F(OpTest, LeanGradientsKeepSmallContributions) {
+    if (!kBf16) GTEST_SKIP() << "FP32 builds have no lean state";
+    constexpr int64_t C = 64, kMicroBatches = 128;
+    OpsConfig config;
+    config.grad_dtype = DType::BF16;
+    config.largest_matrix = C * C;
+    configure(config);
+    const auto ones = [&](int64_t rows) { return rounded(Values(rows * C, 1), {rows, C}); };
+    const auto dw = ones(C), dwte = ones(1), dwpe = ones(1), x = ones(1), w = ones(C), dx = nans({1, C});
+    const auto dy = rounded(Values(C, 0x1p-9), {1, C});
+    const auto dbias = rounded(Values(C, 1), {C});
+    const int32_t token = 0;
+    for (int micro = 0; micro < kMicroBatches; micro++) {
+        ops->linear_backward(dx, {as_grad(dw, micro), as_grad(dbias, micro)}, dy, x, {w, {}});
+        ops->embed_backward(as_grad(dwte, micro), as_grad(dwpe, micro), dy, {&token, {1, 1}});
+    }
+    for (const Values& sums : {get(dw), get(dbias), get(dwte), get(dwpe)}) {
+        // An element's standard deviation is 2^-7 sqrt(128 * 3 / 16) = 0.038. Allow four of the mean's.
+        const auto count = double(sums.size());
+        EXPECT_NEAR(column_sums(sums, 1)[0] / count, 1.25, 4 * 0.038 / std::sqrt(count));
+    }
+}
+
+}  // namespace
+}  // namespace llmc

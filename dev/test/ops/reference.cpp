@@ -1,0 +1,138 @@
+#include "dev/test/ops/reference.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace reference {
+namespace {
+
+int64_t length(const Values& values) { return int64_t(values.size()); }
+
+double dot(const double* a, const double* b, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+void add_scaled(double* sum, double factor, const double* row, int64_t count) {
+    for (int64_t i = 0; i < count; i++) sum[i] += factor * row[i];
+}
+
+double log_sum_exp(const double* values, int64_t count) {
+    const double largest = *std::max_element(values, values + count);
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += std::exp(values[i] - largest);
+    return largest + std::log(sum);
+}
+
+double gelu_of(double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
+
+}  // namespace
+
+Values add(Values a, const Values& b) {
+    add_scaled(a.data(), 1, b.data(), length(a));
+    return a;
+}
+
+Values transpose(const Values& a, int64_t columns) {
+    Values result(a.size());
+    for (int64_t i = 0; i < length(a); i++) result[i % columns * (length(a) / columns) + i / columns] = a[i];
+    return result;
+}
+
+Values column_sums(const Values& a, int64_t columns) {
+    Values sums(columns);
+    for (int64_t i = 0; i < length(a); i++) sums[i % columns] += a[i];
+    return sums;
+}
+
+Values linear(const Values& x, const Values& w, const Values& bias, int64_t I) {
+    const int64_t N = length(x) / I, O = length(w) / I;
+    Values y(N * O);
+    for (int64_t i = 0; i < N * O; i++) y[i] = dot(&x[i / O * I], &w[i % O * I], I) + (bias.empty() ? 0 : bias[i % O]);
+    return y;
+}
+
+Values gelu(Values x) {
+    for (double& value : x) value = gelu_of(value);
+    return x;
+}
+
+Values gelu_backward(Values dy, const Values& x) {
+    constexpr double kStep = 1e-5;
+    for (size_t i = 0; i < x.size(); i++) dy[i] *= (gelu_of(x[i] + kStep) - gelu_of(x[i] - kStep)) / (2 * kStep);
+    return dy;
+}
+
+Normalized layernorm(const Values& x, const Values& gain, const Values& bias) {
+    const int64_t C = length(gain);
+    Normalized result;
+    for (int64_t row = 0; row < length(x); row += C) {
+        double mean = 0, variance = 0;
+        for (int64_t c = 0; c < C; c++) mean += x[row + c] / double(C);
+        for (int64_t c = 0; c < C; c++) variance += (x[row + c] - mean) * (x[row + c] - mean) / double(C);
+        const double rstd = 1 / std::sqrt(variance + 1e-5);
+        for (int64_t c = 0; c < C; c++) result.y.push_back((x[row + c] - mean) * rstd * gain[c] + bias[c]);
+        result.stats.insert(result.stats.end(), {mean, rstd});
+    }
+    return result;
+}
+
+NormGradients layernorm_backward(const Values& dy, const Values& x, const Values& gain) {
+    const int64_t C = length(gain);
+    const Normalized plain = layernorm(x, Values(C, 1), Values(C, 0));
+    NormGradients result{Values(x.size()), Values(C)};
+    for (int64_t row = 0; row < length(x); row += C) {
+        // d normal_j / d x_c = rstd ([j = c] - 1 / C - normal_j normal_c / C)
+        const double* normal = &plain.y[row];
+        double sum = 0, weighted = 0;
+        for (int64_t j = 0; j < C; j++) {
+            sum += dy[row + j] * gain[j];
+            weighted += dy[row + j] * gain[j] * normal[j];
+            result.dgain[j] += dy[row + j] * normal[j];
+        }
+        for (int64_t c = 0; c < C; c++) {
+            result.dx[row + c] =
+                plain.stats[row / C * 2 + 1] * (dy[row + c] * gain[c] - (sum + weighted * normal[c]) / double(C));
+        }
+    }
+    return result;
+}
+
+Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D) {
+    const int64_t C = H * D, N = length(qkv) / (3 * C);
+    const double scale = 1 / std::sqrt(D);
+    Attended result{Values(N * C), Values(N * H), Values(qkv.size())};
+    for (int64_t i = 0; i < N * H; i++) {
+        const int64_t n = i / H, h = i % H, t = n % T, query = n * 3 * C + h * D, out = n * C + h * D;
+        const auto key = [&](int64_t j) { return (n - t + j) * 3 * C + C + h * D; };
+        Values p(t + 1);
+        for (int64_t j = 0; j <= t; j++) p[j] = scale * dot(&qkv[query], &qkv[key(j)], D);
+        const double lse = result.lse[(n / T * H + h) * T + t] = log_sum_exp(p.data(), t + 1);
+        for (int64_t j = 0; j <= t; j++) add_scaled(&result.y[out], p[j] = std::exp(p[j] - lse), &qkv[key(j) + C], D);
+        for (int64_t j = 0; j <= t && !dy.empty(); j++) {
+            const double dscore =
+                scale * p[j] * (dot(&dy[out], &qkv[key(j) + C], D) - dot(&dy[out], &result.y[out], D));
+            add_scaled(&result.dqkv[query], dscore, &qkv[key(j)], D);
+            add_scaled(&result.dqkv[key(j)], dscore, &qkv[query], D);
+            add_scaled(&result.dqkv[key(j) + C], p[j], &dy[out], D);
+        }
+    }
+    return result;
+}
+
+Losses cross_entropy(const Values& logits, const std::vector<int32_t>& targets, int64_t V, double scale) {
+    const size_t width = logits.size() / targets.size();
+    Losses result{Values(targets.size()), Values(logits.size())};
+    for (size_t n = 0; n < targets.size(); n++) {
+        if (targets[n] < 0) continue;
+        const double* row = &logits[n * width];
+        const double lse = log_sum_exp(row, V);
+        result.losses[n] = lse - row[targets[n]];
+        for (int64_t i = 0; i < V; i++)
+            result.dlogits[n * width + i] = scale * (std::exp(row[i] - lse) - double(i == targets[n]));
+    }
+    return result;
+}
+
+}  // namespace reference

@@ -1,0 +1,42 @@
+// GPT-2's maths in double precision, written from the definitions and sharing no code with the back ends.
+#pragma once
+#include <cstdint>
+#include <vector>
+
+namespace reference {
+
+// Row-major; a function is told the row length.
+using Values = std::vector<double>;
+
+Values add(Values a, const Values& b);
+Values transpose(const Values& a, int64_t columns);
+Values column_sums(const Values& a, int64_t columns);
+
+// x (N, I) w (O, I)^T + bias; the bias may be empty.
+Values linear(const Values& x, const Values& w, const Values& bias, int64_t I);
+
+Values gelu(Values x);
+Values gelu_backward(Values dy, const Values& x);
+
+struct Normalized {
+    Values y, stats;
+};
+Normalized layernorm(const Values& x, const Values& gain, const Values& bias);
+
+struct NormGradients {
+    Values dx, dgain;
+};
+NormGradients layernorm_backward(const Values& dy, const Values& x, const Values& gain);
+
+struct Attended {
+    Values y, lse, dqkv;
+};
+// Without dy there is no dqkv.
+Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D);
+
+struct Losses {
+    Values losses, dlogits;
+};
+Losses cross_entropy(const Values& logits, const std::vector<int32_t>& targets, int64_t V, double scale);
+
+}  // namespace reference

@@ -1,0 +1,57 @@
+#include "llmc/base/host.h"
+
+#include "dev/test/unit/scratch.h"
+#include "llmc/base/parallel.h"
+
+namespace llmc {
+namespace {
+
+using HostTest = ScratchTest;
+
+TEST_F(HostTest, HonoursTheTightestUnifiedCgroup) {
+    write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\n");
+    write("proc/self/cgroup", "0::/job/step\n");
+    write("sys/fs/cgroup/job/step/memory.max", "max\n");
+    write("sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+    EXPECT_EQ(available_host_memory(folder), 8000 * 1024);
+    EXPECT_GT(cpu_quota(folder), 1000000);
+
+    write("sys/fs/cgroup/job/memory.max", "5000\n");
+    write("sys/fs/cgroup/job/memory.current", "4000\n");
+    write("sys/fs/cgroup/job/memory.stat", "anon 1000\ninactive_file 2000\nactive_file 1000\n");
+    write("sys/fs/cgroup/cpu.max", "250000 100000\n");
+    EXPECT_EQ(available_host_memory(folder), 4000);
+    EXPECT_EQ(cpu_quota(folder), 3);
+}
+
+TEST_F(HostTest, HonoursVersionOneCgroups) {
+    write("proc/self/cgroup", "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n");
+    write("sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");
+    write("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n");
+    write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "400000\n");
+    write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+    EXPECT_EQ(available_host_memory(folder), 6000);
+    EXPECT_EQ(cpu_quota(folder), 4);
+}
+
+TEST_F(HostTest, AtomicFileAppearsOnlyWhenCommitted) {
+    const std::string path = write("kept", "old");
+    AtomicFile(path).file().append("abandoned");
+    EXPECT_EQ(File::open_to_read(path).read_prefix(99), "old");
+    EXPECT_EQ(list_folder(folder), std::vector<std::string>{"kept"});
+    AtomicFile output(path);
+    output.file().append("new");
+    output.commit();
+    EXPECT_EQ(File::open_to_read(path).read_prefix(99), "new");
+}
+
+TEST(ParallelFor, PassesAnErrorOn) {
+    EXPECT_TRUE(fails_with("task 5", [] {
+        parallel_for(100, [](int64_t i) {
+            if (i == 5) fail("task %ld", i);
+        });
+    }));
+}
+
+}  // namespace
+}  // namespace llmc

@@ -1,0 +1,91 @@
+#include <gtest/gtest.h>
+
+#include "llmc/train/mfu.h"
+#include "llmc/train/run_folder.h"
+#include "llmc/train/sampler.h"
+#include "llmc/train/schedule.h"
+#include "llmc/train/update_guard.h"
+
+namespace llmc {
+namespace {
+
+TEST(Schedule, FourKinds) {
+    using Kind = Schedule::Kind;
+    const auto rate = [](Kind kind, int64_t step) { return Schedule{kind, 2, 0.1F, 20, 100}.rate(step); };
+    for (const Kind kind : {Kind::Cosine, Kind::Linear, Kind::WarmupStableDecay}) {
+        EXPECT_FLOAT_EQ(rate(kind, 0), 0.1F);
+        EXPECT_FLOAT_EQ(rate(kind, 19), 2);
+        EXPECT_FLOAT_EQ(rate(kind, 20), 2);
+    }
+    EXPECT_FLOAT_EQ(rate(Kind::Constant, 0), 2);
+    EXPECT_FLOAT_EQ(rate(Kind::Cosine, 40), 0.2F + 0.9F * (1 + sqrtf(0.5F)));
+    EXPECT_FLOAT_EQ(rate(Kind::Linear, 40), 1.55F);
+    EXPECT_FLOAT_EQ(rate(Kind::WarmupStableDecay, 79), 2);
+    EXPECT_FLOAT_EQ(rate(Kind::WarmupStableDecay, 85), 1.1F);
+}
+
+TEST(UpdateGuard, SkipsOutliersOnceItsWindowIsFull) {
+    UpdateGuard guard(5, 5);
+    for (int i = 0; i < 128; i++) {
+        const Verdict verdict = guard.judge(3, 1);
+        ASSERT_TRUE(verdict.apply() && std::isnan(verdict.loss_z));
+    }
+    EXPECT_EQ(guard.judge(3, 1).loss_z, 0);
+    EXPECT_EQ(UpdateGuard(guard).judge(4, 9).reason_to_skip, "loss z-score of 11.269428");
+    EXPECT_EQ(UpdateGuard(guard).judge(3, 9).reason_to_skip, "grad z-score of 11.269428");
+    EXPECT_TRUE(UpdateGuard(guard).judge(2, 0).apply());
+
+    // A NaN is skipped, and leaves the detectors working.
+    EXPECT_EQ(guard.judge(NAN, 1).reason_to_skip, "non-finite loss");
+    EXPECT_FALSE(guard.healthy());
+    EXPECT_EQ(guard.judge(4, 1).reason_to_skip, "loss z-score of 11.269428");
+    EXPECT_TRUE(guard.healthy());
+}
+
+TEST(Sampler, CoinsAreLlmcs) {
+    Coins coins(1337);
+    for (const float expected : {0.23031723F, 0.19051826F, 0.31086516F}) EXPECT_FLOAT_EQ(coins.next(), expected);
+}
+
+TEST(Sampler, DrawsRightAtAnyOffsetOfTheLogits) {
+    for (const float offset : {0.F, 200.F, -200.F}) {
+        const std::vector<float> logits{offset, offset + logf(2), offset - 400, offset, offset - 400};
+        EXPECT_EQ(draw_token(logits, 0), 0);
+        EXPECT_EQ(draw_token(logits, 0.24F), 0);
+        EXPECT_EQ(draw_token(logits, 0.26F), 1);
+        EXPECT_EQ(draw_token(logits, 0.74F), 1);
+        EXPECT_EQ(draw_token(logits, 1 - 0x1p-24F), 3);
+    }
+    EXPECT_LT(draw_token({NAN, INFINITY, 0}, 0.5F), 3);
+}
+
+TEST(Sampler, PrintsWholeCharactersAndNoControlCodes) {
+    PrintableText text;
+    EXPECT_EQ(text.add("a\xe2"), "a");
+    EXPECT_EQ(text.add("\x82"), "");
+    EXPECT_EQ(text.add("\xac\n"), "\xe2\x82\xac\n");
+    EXPECT_EQ(text.add("\x1b[2J\r\xc2\x9b%s"), "[2J%s");
+    EXPECT_EQ(text.add("\xe2x\xff"), "\xef\xbf\xbdx\xef\xbf\xbd");
+}
+
+TEST(Mfu, KnowsCardsByTheirNames) {
+    const auto teraflops = [](const char* name) { return peak_flops(name, DType::BF16).value_or(0) / 1e12; };
+    EXPECT_DOUBLE_EQ(teraflops("NVIDIA H200"), 988.8);
+    EXPECT_DOUBLE_EQ(teraflops("NVIDIA H100 PCIe"), 756);
+    EXPECT_DOUBLE_EQ(teraflops("NVIDIA A100-SXM4-80GB"), 312);
+    EXPECT_DOUBLE_EQ(teraflops("NVIDIA L40S"), 362);
+    EXPECT_EQ(teraflops("NVIDIA RTX A4000"), 0);
+    EXPECT_EQ(teraflops("NVIDIA GeForce RTX 4090 Laptop GPU"), 0);
+    EXPECT_EQ(peak_flops("NVIDIA A100 80GB PCIe", DType::FP32), 156e12);
+}
+
+TEST(Retention, KeepsRecentAndMilestoneSteps) {
+    using Steps = std::vector<int64_t>;
+    EXPECT_EQ((Retention{10, 0, 0}.expired({10, 20, 30})), Steps{});
+    EXPECT_EQ((Retention{10, 2, 20}.expired({10, 20, 30, 40, 50})), (Steps{30, 10}));
+    EXPECT_EQ((Retention{10, 1, 0}.expired({10, 13, 20, 25})), (Steps{13, 10}));
+    EXPECT_EQ((Retention{0, 2, 0}.expired({3, 7, 11})), Steps{3});
+}
+
+}  // namespace
+}  // namespace llmc

@@ -1,0 +1,189 @@
+// Tests of the whole model, on whichever back end this is built for. They need no files.
+// The same program holds the tests of each op, from dev/test/ops.
+
+#define main trainer_main
+#include "train_gpt2.cu"
+#undef main
+
+#include "dev/test/ops/harness.h"
+#include "dev/test/serial_init.h"
+
+namespace llmc {
+namespace {
+
+// The parameters in file order, from an array in device order.
+Values in_file_order(Device& device, const ParameterLayout& layout, const Array& array) {
+    const Values on_device = read(device, array);
+    Values values(layout.parameter_count());
+    for (const Slice& s : layout.slices()) std::copy_n(&on_device[s.offset], s.count, &values[s.first_index]);
+    return values;
+}
+
+// The mean loss in double precision.
+double reference_loss(const ParameterLayout& layout, const Values& parameters, const Batch& batch) {
+    using namespace reference;
+    const GPT2Config& config = layout.config();
+    const int64_t C = config.C, N = batch.B * batch.T;
+    int64_t layer = 0;
+    const auto p = [&](Param param) {
+        const Slice& slice = layout.slice(param, layer);
+        return Values(parameters.begin() + slice.first_index, parameters.begin() + slice.first_index + slice.count);
+    };
+    const Values wte = p(Param::Wte), wpe = p(Param::Wpe);
+    Values x(N * C);
+    for (int64_t i = 0; i < N * C; i++) x[i] = wte[batch.inputs[i / C] * C + i % C] + wpe[i % (batch.T * C)];
+    for (; layer < config.L; layer++) {
+        Values h = layernorm(x, p(Param::Ln1Gain), p(Param::Ln1Bias)).y;
+        h = attention(linear(h, p(Param::QkvWeight), p(Param::QkvBias), C), {}, batch.T, config.H, C / config.H).y;
+        x = add(x, linear(h, p(Param::ProjWeight), p(Param::ProjBias), C));
+        h = layernorm(x, p(Param::Ln2Gain), p(Param::Ln2Bias)).y;
+        h = gelu(linear(h, p(Param::UpWeight), p(Param::UpBias), C));
+        x = add(x, linear(h, p(Param::DownWeight), p(Param::DownBias), 4 * C));
+    }
+    const Values logits = linear(layernorm(x, p(Param::LnfGain), p(Param::LnfBias)).y, wte, {}, C);
+    return column_sums(cross_entropy(logits, batch.targets, config.V, 1).losses, 1)[0] / double(N);
+}
+
+double largest_magnitude(const Values& values) {
+    double largest = 0;
+    for (const double value : values) largest = std::max(largest, std::abs(value));
+    return largest;
+}
+
+struct ModelTest : OpTest {
+    // Unlike a fresh model's, these weights are large and have no ones or zeros, so every path carries signal.
+    std::unique_ptr<GPT2> lively_model(const ParameterLayout& layout, const RunShape& shape) {
+        Options options;
+        options.tf32 = 0;
+        return std::make_unique<GPT2>(device, layout, shape, options, [&] {
+            Upload upload(device, layout, kPrecision, {}, "a test");
+            Mt19937 generator(7);
+            for (const Piece& piece : layout.pieces(1 << 20)) {
+                upload.generate(piece, [&](Span<float> out) {
+                    for (int64_t i = 0; i < out.size(); i++) {
+                        out.data[i] =
+                            float(generator.next() % 2001) * 0.0005F - (piece.slice->init == Init::Ones ? -0.5F : 0.5F);
+                    }
+                });
+            }
+            return upload.finish();
+        });
+    }
+
+    Batch random_batch(int64_t B, int64_t T, int64_t V) {
+        Batch batch(B, T);
+        batch.inputs = random_tokens(B * T, V);
+        batch.targets = random_tokens(B * T, V);
+        return batch;
+    }
+
+    struct Result {
+        double loss;
+        Values grads;
+    };
+
+    // Runs the batch in micro-batches of the model's own size.
+    Result gradient(GPT2& model, const Batch& whole) {
+        device.zero(model.arrays.grads.data, model.arrays.grads.bytes());
+        Batch part(model.shape.B, whole.T);
+        const auto tokens = int64_t(whole.inputs.size()), each = int64_t(part.inputs.size());
+        for (int64_t first = 0; first < tokens; first += each) {
+            std::copy_n(&whole.inputs[first], each, part.inputs.begin());
+            std::copy_n(&whole.targets[first], each, part.targets.begin());
+            gpt2_backward(model, gpt2_forward(model, part), part, 1 / float(tokens), RoundingKey().with(first));
+        }
+        return {model.take_total() / double(tokens), in_file_order(device, model.layout, model.arrays.grads)};
+    }
+};
+
+TEST_F(ModelTest, BackwardMatchesFiniteDifferences) {
+    const ParameterLayout layout({2, 16, 2, 7, 11, 11});
+    const auto model = lively_model(layout, {2, 5, Recompute::Gelu, {}});
+    const Batch batch = random_batch(2, 5, 11);
+    const Result got = gradient(*model, batch);
+    Values parameters = in_file_order(device, layout, model->arrays.weights);
+    // BF16 rounds some twenty times between the embedding and the loss, and as often on the way back.
+    const double tolerance = kBf16 ? 10 * kRounding : 1e-5;
+    EXPECT_NEAR(got.loss, reference_loss(layout, parameters, batch), tolerance / 2);
+    EXPECT_NEAR(gpt2_loss(*model, batch) / 10, got.loss, 1e-6);
+
+    for (const Slice& slice : layout.slices()) {
+        Values ours, differences;
+        for (int64_t i = slice.first_index; i<slice.first_index + slice.count; i += slice.count> 200 ? 7 : 1) {
+            const double kept = parameters[i], step = 1e-5;
+            parameters[i] = kept + step;
+            const double above = reference_loss(layout, parameters, batch);
+            parameters[i] = kept - step;
+            differences.push_back((above - reference_loss(layout, parameters, batch)) / (2 * step));
+            parameters[i] = kept;
+            ours.push_back(got.grads[i]);
+        }
+        EXPECT_TRUE(close(ours, differences, 0, tolerance * largest_magnitude(differences))) << slice.name();
+    }
+
+    double squares = 0;
+    for (const double g : got.grads) squares += g * g;
+    EXPECT_NEAR(gpt2_gradient_norm(*model), std::sqrt(squares), 1e-5 * std::sqrt(squares));
+}
+
+TEST_F(ModelTest, RecomputationAndRerunsChangeNoBit) {
+    const ParameterLayout layout({3, 72, 3, 40, 1003, 1024});
+    const Batch batch = random_batch(3, 37, 1003);
+    const Result kept = gradient(*lively_model(layout, {3, 37, Recompute::Nothing, {}}), batch);
+    ASSERT_TRUE(std::isfinite(kept.loss));
+    for (const Recompute level : {Recompute::Nothing, Recompute::Gelu, Recompute::Norms, Recompute::Blocks}) {
+        const Result again = gradient(*lively_model(layout, {3, 37, level, {}}), batch);
+        EXPECT_EQ(again.loss, kept.loss);
+        EXPECT_TRUE(close(again.grads, kept.grads, 0, 0)) << int(level);
+    }
+}
+
+// The large batch is longer than kHeadRows, so its logits are made in two parts.
+TEST_F(ModelTest, MicroBatchesAddUpToOneLargeBatch) {
+    constexpr int64_t B = 520, T = 32;
+    static_assert(B * T > kHeadRows);
+    const ParameterLayout layout({1, 8, 1, T, 11, 16});
+    const Batch batch = random_batch(B, T, 11);
+    const auto large = lively_model(layout, {B, T, Recompute::Gelu, {}});
+    const Result whole = gradient(*large, batch);
+    const Result parts = gradient(*lively_model(layout, {B / 4, T, Recompute::Gelu, {}}), batch);
+    EXPECT_NEAR(parts.loss, whole.loss, 1e-4);
+    EXPECT_NEAR(gpt2_loss(*large, batch) / (B * T), whole.loss, 1e-6);
+    EXPECT_TRUE(close(parts.grads, whole.grads, 0, (kRounding / 4 + 2e-5) * largest_magnitude(whole.grads)));
+}
+
+TEST_F(ModelTest, SamplingSeesTheTrainingLogits) {
+    const ParameterLayout layout({2, 24, 1, 9, 13, 128});
+    const auto model = lively_model(layout, {2, 9, Recompute::Norms, {}});
+    Batch batch = random_batch(1, 6, 13);
+    std::fill_n(batch.targets.begin(), 5, Batch::kNoTarget);
+    const std::vector<float> logits = gpt2_next_logits(*model, batch.inputs);
+    ASSERT_EQ(logits.size(), 13U);
+    const double loss = reference::cross_entropy({logits.begin(), logits.end()}, {batch.targets[5]}, 13, 1).losses[0];
+    const Values parameters = in_file_order(device, layout, model->arrays.weights);
+    EXPECT_NEAR(loss, 6 * reference_loss(layout, parameters, batch), 10 * kRounding);
+}
+
+// V C and maxT C are not multiples of 16 in the first shape. In the second, the embedding is cut into pieces.
+TEST_F(ModelTest, InitIsTheSerialStreamAtAnyStaging) {
+    for (const char* descriptor :
+         {"gpt2:l5,c72,h3,t37,v1003", "gpt2:l1,c8,h1,t3,v1048575", "gpt2:l1,c24,h1,t2,v350001"}) {
+        SCOPED_TRACE(descriptor);
+        const ParameterLayout layout(parse_descriptor(descriptor));
+        const auto build = [&](Staging staging) { return gpt2_build_from_descriptor(device, layout, 42, {staging}); };
+        const DeviceBuffer bulk = build(Staging::Bulk), stream = build(Staging::Stream);
+        EXPECT_TRUE(close(read(device, stream.as(kPrecision)), read(device, bulk.as(kPrecision)), 0, 0));
+
+        const Values got = in_file_order(device, layout, bulk.as(kPrecision));
+        const std::vector<float> serial = serial_init(layout.config(), 42);
+        EXPECT_TRUE(close(got, {serial.begin(), serial.end()}, kBf16 ? kRounding : 0, 1e-7));
+        size_t different = 0;
+        for (size_t i = 0; i < got.size(); i++) {
+            different += size_t(to_float(round_to<bf16>(float(got[i]))) != to_float(round_to<bf16>(serial[i])));
+        }
+        EXPECT_LE(double(different), 2e-4 * double(got.size()));
+    }
+}
+
+}  // namespace
+}  // namespace llmc
