@@ -58,7 +58,7 @@ struct ModelTest : OpTest {
         return std::make_unique<GPT2>(device, layout, shape, options, [&] {
             Upload upload(device, layout, kPrecision, {}, "a test");
             Mt19937 generator(7);
-            for (const Piece& piece : layout.pieces(1 << 20)) {
+            for (const Piece& piece : layout.pieces(0, layout.parameter_count())) {
                 upload.generate(piece, [&](Span<float> out) {
                     for (int64_t i = 0; i < out.size(); i++) {
                         out.data[i] =
@@ -66,7 +66,7 @@ struct ModelTest : OpTest {
                     }
                 });
             }
-            return upload.finish();
+            return GPT2State{upload.finish(), {}, {}, {}};
         });
     }
 

@@ -23,11 +23,12 @@
 #include "llmc/base/error.h"
 #include "llmc/base/parallel.h"
 #include "llmc/cli/command.h"
-#include "llmc/cli/job.h"
+#include "llmc/cli/resume.h"
 #include "llmc/model/parameters.h"
 #include "llmc/ops.h"
 #include "llmc/random/jump_ahead.h"
 #include "llmc/random/normal.h"
+#include "llmc/train/interrupts.h"
 #include "llmc/train/mfu.h"
 #include "llmc/train/reporter.h"
 #include "llmc/train/sampler.h"
@@ -80,16 +81,44 @@ DeviceBuffer gpt2_build_from_descriptor(Device& device, const ParameterLayout& l
     return upload.finish();
 }
 
-// The file may have either precision: the upload converts as it goes.
-DeviceBuffer gpt2_build_from_checkpoint(Device& device, const ParameterLayout& layout, const ModelFile& file,
-                                        const TransferSettings& transfer) {
-    Upload upload(device, layout, kPrecision, transfer, "loading the weights");
-    const std::vector<Piece> pieces = layout.pieces(Upload::kLargestGrain);
-    parallel_for(int64_t(pieces.size()), [&](int64_t task) {
-        upload.write(pieces[task], file.dtype(), Upload::kLargestGrain,
-                     [&](const Array& values, int64_t first_index) { file.read(values, first_index); });
-    });
+// Reads the weights of a model file, or one array of a checkpoint. Threads read blocks straight into the
+// upload, which converts them if the file has another precision, and verify each on the way.
+DeviceBuffer gpt2_build_from_checkpoint(Device& device, const ParameterLayout& layout, const StoredArray& stored,
+                                        DType dtype, const TransferSettings& transfer, const char* what) {
+    Upload upload(device, layout, dtype, transfer, what);
+    load_stored(upload, layout, stored);
     return upload.finish();
+}
+
+// What training changes. A fresh model comes with its weights alone.
+struct GPT2State {
+    DeviceBuffer weights, master, m, v;
+};
+
+GPT2State gpt2_build(Device& device, const Job& job) {
+    const ParameterLayout& layout = job.model.layout;
+    const auto load = [&](const StoredArray& stored, DType dtype, Staging staging, const char* what) {
+        return gpt2_build_from_checkpoint(device, layout, stored, dtype, {staging, job.transfer.host_memory}, what);
+    };
+    GPT2State state;
+    if (const Checkpoint* from = job.resumed) {
+        const StateFormat format = job.shape.state;
+        // Streaming overlaps reading with uploading, so a resume takes it unless told otherwise.
+        const Staging staging = job.transfer.staging == Staging::Bulk ? Staging::Bulk : Staging::Stream;
+        state.weights = load(from->working_weights(kPrecision), kPrecision, staging, "loading the weights");
+        state.m =
+            load(from->state.arrays.at(kFirstMoments), format.dtype, Staging::Stream, "loading the first moments");
+        state.v =
+            load(from->state.arrays.at(kSecondMoments), format.dtype, Staging::Stream, "loading the second moments");
+        if (format.master && from->exact_weights()[0].dtype == DType::FP32) {
+            state.master = load(from->exact_weights(), DType::FP32, Staging::Stream, "loading the master weights");
+        }
+    } else if (job.model.file) {
+        state.weights = load({job.model.file->weights}, kPrecision, job.transfer.staging, "loading the weights");
+    } else {
+        state.weights = gpt2_build_from_descriptor(device, layout, uint32_t(job.options.seed), job.transfer);
+    }
+    return state;
 }
 
 // ---------------------------------------------------------------------------------------------------
@@ -179,29 +208,37 @@ MemoryPlan gpt2_plan_memory(const ParameterLayout& layout, const RunShape& shape
 
 // A model in training: everything that lies on the device.
 struct GPT2 {
-    // `build_weights` runs after the ops are made, so that their libraries load and plan meanwhile.
+    // `build` runs after the ops are made, so that their libraries load and plan meanwhile.
     GPT2(Device& device, const ParameterLayout& layout, const RunShape& shape, const Options& options,
-         const std::function<DeviceBuffer()>& build_weights)
+         const std::function<GPT2State()>& build)
         : device(device),
           layout(layout),
           shape(shape),
-          plan(gpt2_plan_memory(layout, shape, options)),
           ops(device, gpt2_ops_config(layout, shape, options)),
-          weight_memory(build_weights()),
-          grad_memory(device, plan.gradients, "the gradients"),
-          m_memory(device, plan.gradients, "the first moments"),
-          v_memory(device, plan.gradients, "the second moments"),
-          master_memory(device, plan.optimizer - 2 * plan.gradients, "the master weights"),
-          activation_memory(device, plan.activations, "the activations"),
-          total_memory(device, sizeof(double), "a running total"),
-          arrays{weight_memory.as(kPrecision), master_memory.as(DType::FP32), m_memory.as(shape.state.dtype),
-                 v_memory.as(shape.state.dtype), grad_memory.as(shape.state.dtype)},
-          weights(view_weights(layout, arrays.weights)),
-          total(Arena(total_memory.data()).take<double>(1)) {
-        device.zero(arrays.m.data, arrays.m.bytes());
-        device.zero(arrays.v.data, arrays.v.bytes());
-        device.zero(total.data, total.bytes());
-        if (arrays.master) ops.widen(arrays.master, arrays.weights);
+          state(build()) {
+        const MemoryPlan plan = gpt2_plan_memory(layout, shape, options);
+        const auto zeros = [&](int64_t bytes, const char* what) {
+            DeviceBuffer buffer(device, bytes, what);
+            device.zero(buffer.data(), bytes);
+            return buffer;
+        };
+        if (!state.m.data()) {
+            state.m = zeros(plan.gradients, "the first moments");
+            state.v = zeros(plan.gradients, "the second moments");
+        }
+        if (shape.state.master && !state.master.data()) {
+            state.master = DeviceBuffer(device, layout.device_count() * size_of(DType::FP32), "the master weights");
+            ops.widen(state.master.as(DType::FP32), state.weights.as(kPrecision));
+        }
+        grad_memory = DeviceBuffer(device, plan.gradients, "the gradients");
+        activation_memory = DeviceBuffer(device, plan.activations, "the activations");
+        total_memory = zeros(sizeof(double), "a running total");
+
+        const DType dtype = shape.state.dtype;
+        arrays = {state.weights.as(kPrecision), state.master.as(DType::FP32), state.m.as(dtype), state.v.as(dtype),
+                  grad_memory.as(dtype)};
+        weights = view_weights(layout, arrays.weights);
+        total = Arena(total_memory.data()).take<double>(1);
     }
 
     // Reads the running total and starts it again. This is where the host waits for the device.
@@ -215,9 +252,9 @@ struct GPT2 {
     Device& device;
     const ParameterLayout& layout;
     RunShape shape;
-    MemoryPlan plan;
     Ops ops;
-    DeviceBuffer weight_memory, grad_memory, m_memory, v_memory, master_memory, activation_memory, total_memory;
+    GPT2State state;
+    DeviceBuffer grad_memory, activation_memory, total_memory;
     AdamWArrays arrays;
     Parameters<In> weights;
     Span<double> total;  // of losses, or of squared gradients
@@ -375,131 +412,175 @@ void gpt2_update(GPT2& model, int64_t step, float learning_rate, float weight_de
 // ---------------------------------------------------------------------------------------------------
 // 6. The training loop
 
-// One optimizer step. Its rows and its rounding follow from the seed and the step's number alone.
-StepResult train_step(GPT2& model, const Job& job, JobData& data, UpdateGuard& guard, int64_t step) {
-    const double start = now();
-    const RoundingKey rounding = RoundingKey().with(job.options.seed).with(step);
-    const int64_t first_row = job.options.overfit ? 0 : step * (job.tokens_per_step / job.shape.T);
+struct Trainer {
+    GPT2& model;
+    const Job& job;
+    JobData& data;
+    Reporter& report;
+    CheckpointWriter& checkpoints;
+    Interrupts& interrupts;
+    RunRecord run;  // where the run stands; with the arrays, all that a checkpoint holds
+    UpdateGuard guard{job.options.skip_loss, job.options.skip_grad, run.guard};
 
-    Batch batch(job.shape.B, job.shape.T);
-    model.device.zero(model.arrays.grads.data, model.arrays.grads.bytes());
-    for (int64_t micro = 0; micro < job.micro_batches(); micro++) {
-        data.train.read(batch, first_row + micro * batch.B);
-        const Activations acts = gpt2_forward(model, batch);
-        gpt2_backward(model, acts, batch, 1 / float(job.tokens_per_step), rounding.with(kFirstMicroBatchKey + micro));
-    }
+    // One optimizer step. Its rows and its rounding follow from the seed and the step's number alone,
+    // so a run that resumes here does exactly what an unbroken one would.
+    StepResult train_step() {
+        const double start = now();
+        const RoundingKey rounding = RoundingKey().with(job.options.seed).with(run.step);
 
-    StepResult result;
-    result.loss = float(model.take_total() / double(job.tokens_per_step));
-    result.norm = gpt2_gradient_norm(model);
-    result.learning_rate = data.schedule.rate(step);
-    result.verdict = guard.judge(result.loss, result.norm);
-    if (result.verdict.apply()) {
-        gpt2_update(model, step, result.learning_rate, float(job.options.weight_decay), result.norm, rounding);
-    }
-    model.device.synchronize();
-    result.seconds = now() - start;
-    return result;
-}
-
-double validation_loss(GPT2& model, ValidationLoader& loader) {
-    Batch batch(model.shape.B, model.shape.T);
-    double sum = 0;
-    for (int64_t i = 0; i < loader.distinct_batches(); i++) {
-        const int64_t repeats = loader.read(batch, i);
-        sum += double(repeats) * gpt2_loss(model, batch);
-    }
-    return sum / double(loader.total_targets());
-}
-
-void train(GPT2& model, const Job& job, JobData& data, Reporter& report, ModelSaver& saver) {
-    const Options& options = job.options;
-    const int64_t steps = data.schedule.steps;
-    UpdateGuard guard(options.skip_loss, options.skip_grad);
-    int64_t step = 0;
-    const auto due = [&](int64_t interval) {
-        return step == steps || (interval > 0 && step > 0 && step % interval == 0);
-    };
-
-    try {
-        // Everything labelled `step` sees the weights after that many steps.
-        for (;; step++) {
-            if (data.validation && (step == 0 || due(options.val_every))) {
-                const double loss = validation_loss(model, *data.validation);
-                report.validation(step, loss);
-                if (step == steps) guard.observe_final_loss(loss);
-            }
-            if (due(options.save_every) && (guard.healthy() || step == steps)) saver.save(step, step == steps);
-            if (options.sample_every > 0 && due(options.sample_every)) {
-                print_sample([&](const auto& context) { return gpt2_next_logits(model, context); }, *data.tokenizer,
-                             options.sample_length, job.shape.T);
-            }
-            if (step == steps) break;
-
-            report.step(step, train_step(model, job, data, guard, step));
-            if (options.gpu_log_every > 0 && (step + 1) % options.gpu_log_every == 0)
-                report.gpu(model.device.telemetry());
-            if (guard.diverged()) break;
-            // An old model goes only once a newer one has shown that it can be trained.
-            if (guard.healthy()) saver.prune();
+        Batch batch(job.shape.B, job.shape.T);
+        model.device.zero(model.arrays.grads.data, model.arrays.grads.bytes());
+        for (int64_t micro = 0; micro < job.micro_batches(); micro++) {
+            interrupts.check_signals();  // nothing has changed yet, so the step can be abandoned
+            data.train.read(batch, run.order.first_row(run.step) + micro * batch.B);
+            const Activations acts = gpt2_forward(model, batch);
+            gpt2_backward(model, acts, batch, 1 / float(job.tokens_per_step),
+                          rounding.with(kFirstMicroBatchKey + micro));
         }
-    } catch (const DataError&) {
-        if (guard.healthy() && step > 0) saver.save(step, false);
-        throw;
-    }
-    guard.require_healthy(step);
-    saver.prune();
-    report.finish();
-}
 
-DeviceBuffer gpt2_build(Device& device, const Job& job) {
-    const ModelSource& source = job.model;
-    return source.file ? gpt2_build_from_checkpoint(device, source.layout, *source.file, job.transfer)
-                       : gpt2_build_from_descriptor(device, source.layout, uint32_t(job.options.seed), job.transfer);
-}
+        StepResult result;
+        result.loss = float(model.take_total() / double(job.tokens_per_step));
+        result.norm = gpt2_gradient_norm(model);
+        result.learning_rate = data.schedule.rate(run.step);
+        result.verdict = guard.judge(result.loss, result.norm);
+        if (result.verdict.apply()) {
+            gpt2_update(model, run.step, result.learning_rate, float(job.options.weight_decay), result.norm, rounding);
+        }
+        model.device.synchronize();
+        result.seconds = now() - start;
+        return result;
+    }
+
+    void validate(ValidationLoader& loader) {
+        Batch batch(job.shape.B, job.shape.T);
+        double sum = 0;
+        for (int64_t i = 0; i < loader.distinct_batches(); i++) {
+            interrupts.check_signals();
+            const int64_t repeats = loader.read(batch, i);
+            sum += double(repeats) * gpt2_loss(model, batch);
+        }
+        report.validation(run.step, sum / double(loader.total_targets()));
+        if (finished()) guard.observe_final_loss(sum);
+    }
+
+    void sample() {
+        const auto next_logits = [&](const std::vector<int32_t>& context) {
+            interrupts.check_signals();
+            return gpt2_next_logits(model, context);
+        };
+        print_sample(next_logits, *data.tokenizer, job.options.sample_length, job.shape.T);
+    }
+
+    bool finished() const { return run.step >= data.schedule.steps; }
+    bool due(int64_t interval) const {
+        return finished() || (interval > 0 && run.step > 0 && run.step % interval == 0);
+    }
+
+    // Everything labelled with a step sees the weights after that many steps.
+    void loop() {
+        const Options& options = job.options;
+        for (bool first = true;; first = false) {
+            if (data.validation && !run.evaluated && (run.step == 0 || due(options.val_every)))
+                validate(*data.validation);
+            run.evaluated = true;
+
+            if (finished()) {
+                checkpoints.save_last(run);
+            } else if (guard.healthy() && (due(options.save_every) || interrupts.save_wanted())) {
+                checkpoints.save_in_background(run);
+                interrupts.saved();
+            }
+            if (options.sample_every > 0 && due(options.sample_every) && (!first || finished())) sample();
+            if (finished()) return;
+            if (!first) interrupts.check_signals_and_clock();
+
+            report.step(run.step, train_step());
+            run.step++;
+            run.evaluated = false;
+            if (options.gpu_log_every > 0 && run.step % options.gpu_log_every == 0)
+                report.gpu(model.device.telemetry());
+            if (guard.diverged()) return;
+            // An old checkpoint goes only once a newer one has shown that it can be trained.
+            if (guard.healthy()) checkpoints.confirm();
+        }
+    }
+
+    // A signal, the clock or bad data ends the run, but does not lose it.
+    void train() {
+        try {
+            loop();
+        } catch (const Stopped&) {
+            checkpoints.save_last(run);
+            throw;
+        } catch (const DataError&) {
+            checkpoints.save_last(run);
+            throw;
+        }
+        guard.require_healthy(run.step);
+        checkpoints.confirm();
+        report.finish();
+    }
+};
 
 void init_only(const Job& job, PhaseTimes& phases) {
     Device device;
     job.require_room_for_weights(device.capacity_bytes());
-    ModelSaver saver = job.open_output();
+    job.claim_folder();
     phases.finish("checks");
-    const DeviceBuffer weights = gpt2_build(device, job);
+    const GPT2State state = gpt2_build(device, job);
     phases.finish("weights");
-    saver.attach(device, job.model.layout, weights.as(kPrecision), {});
-    saver.save(0, true);
-    if (saver.active()) phases.finish("save");
+    if (job.folder) {
+        job.tidy_folder();
+        const ParameterLayout& layout = job.model.layout;
+        Download weights(&device, layout, state.weights.as(kPrecision), job.save_precision, kBlockElements);
+        Progress progress("saving", layout.parameter_count() * size_of(job.save_precision));
+        save_model(job.folder->model_path(0), weights, &progress);
+        phases.finish("save");
+    }
     phases.print();
 }
 
-void run(const Options& options) {
-    PhaseTimes phases;
-    Job job(options, kPrecision);
-    if (options.init_only && !options.dry_run) return init_only(job, phases);
-
+// All that can be refused comes first, and the slow work after it.
+void run(Job& job, PhaseTimes& phases) {
+    const Options& options = job.options;
     const ParameterLayout& layout = job.model.layout;
+    if (options.init_only && !options.dry_run) return init_only(job, phases);
+    if (nothing_left_to_do(job, options.steps)) return;
+
     std::optional<Device> device;
     if (job.needs_device()) device.emplace();
     job.fit_memory([&](const RunShape& shape) { return gpt2_plan_memory(layout, shape, options); },
                    device ? device->free_bytes() : INT64_MAX);
     if (!JobData::wanted(job)) return;
     JobData data = JobData::open(job);
-    if (options.dry_run) return;
-    ModelSaver saver = job.open_output();
+    if (options.dry_run || nothing_left_to_do(job, data.schedule.steps)) return;
+    job.claim_folder();
     phases.finish("checks and device");
 
     GPT2 model(*device, layout, job.shape, options, [&] { return gpt2_build(*device, job); });
-    saver.attach(*device, layout, model.arrays.weights, model.arrays.master);
     phases.finish("weights and state");
-    print_settings(job, data, device->name(), model.ops.describe());
+    const std::string libraries = model.ops.describe();
     phases.finish("libraries");
-    phases.print();
 
+    job.tidy_folder();
+    const RunRecord start = starting_record(job, data, device->name() + " with " + libraries);
+    const AdamWArrays& a = model.arrays;
+    CheckpointWriter checkpoints(job.writer_settings(), *device, layout, {a.weights, a.master, a.m, a.v});
+    checkpoints.warn_if_disk_is_small(start.step, data.schedule.steps);
     Reporter report(data.schedule.steps, job.tokens_per_step,
                     seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step),
-                    saver.start_log());
-    train(model, job, data, report, saver);
+                    job.open_log());
+    Interrupts interrupts(phases.start(), options.save_minutes, options.max_minutes);
+    print_settings(job, data, device->name(), libraries);
+    phases.print();
+    Trainer{model, job, data, report, checkpoints, interrupts, start}.train();
 }
 
 }  // namespace llmc
 
-int main(int argc, char** argv) { return llmc::run_command(argc, argv, llmc::run); }
+int main(int argc, char** argv) {
+    using namespace llmc;
+    PhaseTimes phases;
+    return run_command(argc, argv,
+                       [&](const Options& flags) { with_job(flags, kPrecision, [&](Job& job) { run(job, phases); }); });
+}

@@ -59,7 +59,7 @@ libraries_emulated-fp32 := $(SANITIZERS)
 UPDATE_FROM = @mkdir -p $(@D) && { $1; } >$@.new && { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
 
 build/compiler.found: FORCE
-	$(call UPDATE_FROM,dev/make/require.sh compiler && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
+	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh xxhash && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
 build/blas.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/require.sh blas)
 build/cuda-%.found: build/compiler.found FORCE

@@ -21,6 +21,7 @@ $tools/ruff check dev
 $tools/mypy
 
 # The CUDA sources are read as the emulator compiles them.
+# shellcheck disable=SC2016  # the inner shell expands these
 printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I{} bash -c '
     file=$1
     shift

@@ -16,7 +16,13 @@ blas() {
         printf 'FLAGS=%s\nLIBRARIES=%s\n' "$flags" "$libraries"
 }
 
+xxhash() { links $'#define XXH_INLINE_ALL\n#include <xxhash.h>\nint main() { return XXH3_64bits("", 0) == 0; }'; }
+
 gtest() { links $'#include <gtest/gtest_prod.h>\nint main() {}' -lgtest_main -lgtest -pthread; }
+
+fuzzer() { CXX=clang++ links 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' -fsanitize=fuzzer,address; }
+
+cross() { CXX=aarch64-linux-gnu-g++ links 'int main() {}'; }
 
 venv() { python3 -c 'import ensurepip, venv' 2>/dev/null; }
 
@@ -25,7 +31,10 @@ linters() { hash clang-format-14 clang-tidy-14 shellcheck 2>/dev/null; }
 case $1 in
 compiler) what="A C++ compiler" packages=(g++) ;;
 blas) what=OpenBLAS packages=(libopenblas-dev) ;;
+xxhash) what=xxHash packages=(libxxhash-dev) ;;
 gtest) what=GoogleTest packages=(libgtest-dev) ;;
+fuzzer) what=libFuzzer packages=(clang libclang-rt-dev) ;;
+cross) what="A compiler for aarch64" packages=(g++-aarch64-linux-gnu) ;;
 venv) what="Python's venv module" packages=(python3-venv) ;;
 linters) what="A linter" packages=(clang-format-14 clang-tidy-14 shellcheck) ;;
 *) die "require.sh does not know '$1'" ;;

@@ -1,18 +1,21 @@
 # Tests, checks and benchmarks. docs/testing.md describes them.
-.PHONY: test test-programs test-gpu test-golden lint format bench-cpu
+.PHONY: test test-programs test-gpu test-golden fuzz cross-check lint format bench-cpu bench-startup
 
 OP_TESTS := $(wildcard dev/test/ops/*.cpp)
 UNIT_TESTS := $(wildcard dev/test/unit/*.cpp)
 GTEST := -lgtest_main -lgtest
 
-build/gtest.found:
-	$(call UPDATE_FROM,dev/make/require.sh gtest)
+build/gtest.found build/fuzzer.found build/cross.found: build/%.found:
+	$(call UPDATE_FROM,dev/make/require.sh $*)
 
 # Test code takes long to optimise and little time to run.
 define test_rules
 build/$1/test_gpt2: $(call objects,$1,test_gpt2.cu $(OP_TESTS)) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1,$(GTEST))
+build/$1/startup_limits: $(call objects,$1,dev/bench/startup_limits.cpp) $(objects_$1)
+	$$(call SAY,link)
+	$$Q$$(call LINK,$1)
 $(call objects,$1,test_gpt2.cu $(OP_TESTS)): | build/gtest.found
 $(call objects,$1,test_gpt2.cu $(filter %_test.cpp,$(OP_TESTS))): private TEST_FLAGS := -O0
 endef
@@ -24,6 +27,10 @@ build/host-checked/unit_tests: $(call objects,host-checked,$(UNIT_TESTS)) $(obje
 $(call objects,host-checked,$(UNIT_TESTS)): | build/gtest.found
 $(call objects,host-checked,$(UNIT_TESTS)): private TEST_FLAGS := -O0
 
+build/faulty_io.so: dev/test/faulty_io.cpp
+	$(call SAY,compile)
+	$Q$(CXX) -std=c++17 $(WARNINGS) -shared -fPIC $< -ldl -o $@
+
 # .deps/NAME is a virtual environment with dev/requirements/NAME.txt in it.
 .deps/%/installed: dev/requirements/%.txt
 	@dev/make/require.sh venv
@@ -31,7 +38,7 @@ $(call objects,host-checked,$(UNIT_TESTS)): private TEST_FLAGS := -O0
 	@python3 -m venv $(@D) && $(@D)/bin/python -m pip install -q -r $< && touch $@
 
 TESTED_BUILDS := cpu cpu-checked emulated-bf16 emulated-fp32 $(if $(HAVE_NVCC),cuda-bf16 cuda-fp32)
-test-programs: $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests
+test-programs: $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so
 
 PYTEST = env -u MAKEFLAGS -u MAKELEVEL .deps/test/bin/python -m pytest $(PYTEST_FLAGS)
 
@@ -45,9 +52,34 @@ test-gpu: test-programs .deps/test/installed
 test-golden: build/cpu/train_gpt2 .deps/test/installed
 	$(PYTEST) -m slow
 
+FUZZ_SECONDS ?= 120
+FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) llmc/cpu/device.cpp)
+build/fuzz/%.o: % build/compiler.found build/fuzzer.found
+	$(call SAY,compile)
+	$Qclang++ -std=c++17 -I. -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
+build/fuzz/fuzz: $(FUZZ_OBJECTS)
+	clang++ $(SANITIZERS) -fsanitize=fuzzer $^ -o $@
+fuzz: build/fuzz/fuzz
+	@mkdir -p build/fuzz/corpus
+	$< -max_total_time=$(FUZZ_SECONDS) -max_len=40000 -timeout=10 -close_fd_mask=2 -artifact_prefix=build/fuzz/ \
+	    build/fuzz/corpus $(wildcard dev/test/fixtures/*/)
+
+# The portable code, for aarch64. The back end's one file that needs the BLAS is left out.
+CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu $(HOST_SOURCES) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
+build/aarch64/%.o: % build/compiler.found build/cross.found
+	$(call SAY,compile)
+	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) $(if $(filter llmc/random/% llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
+cross-check: $(CROSS_OBJECTS)
+
 lint format: .deps/lint/installed
 	@dev/make/require.sh linters && dev/make/require.sh gtest
 	dev/make/lint.sh $@ $(shell dev/make/require.sh blas | sed -n 's/^FLAGS=//p')
 
 bench-cpu: train_gpt2 .deps/bench/installed
 	.deps/bench/bin/python dev/bench/cpu_step.py ./train_gpt2
+
+# MODEL is d72 on a GPU and d24 on the CPU, unless it is given.
+BENCH_BUILD = build/$(if $(GPU),$(CUDA_BUILD),cpu)
+bench-startup:
+	+@$(MAKE) $(BENCH_BUILD)/train_gpt2 $(BENCH_BUILD)/startup_limits
+	python3 dev/bench/startup.py $(BENCH_BUILD) $(MODEL)

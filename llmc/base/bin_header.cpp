@@ -12,13 +12,10 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::pair<Magic, const char*> kKinds[] = {
-    {Magic::Model, "a model file"},
-    {Magic::DebugState, "an llm.c debug state"},
-    {Magic::Tokenizer, "a tokenizer file"},
-    {Magic::Shard, "a GPT-2 token shard"},
-    {Magic::HellaSwag, "a HellaSwag file"},
-    {Magic::LlmcState, "an llm.c training state"},
-    {Magic::LlamaShard, "a Llama 3 token shard (32-bit tokens)"},
+    {Magic::Model, "a model file"},         {Magic::DebugState, "an llm.c debug state"},
+    {Magic::Tokenizer, "a tokenizer file"}, {Magic::Shard, "a GPT-2 token shard"},
+    {Magic::HellaSwag, "a HellaSwag file"}, {Magic::LlmcState, "an llm.c training state"},
+    {Magic::State, "a training state"},     {Magic::LlamaShard, "a Llama 3 token shard (32-bit tokens)"},
 };
 
 constexpr std::pair<std::string_view, const char*> kSignatures[] = {
@@ -32,20 +29,6 @@ constexpr std::pair<std::string_view, const char*> kSignatures[] = {
 
 const char* kind_of(Magic magic) {
     return std::find_if(std::begin(kKinds), std::end(kKinds), [&](auto kind) { return kind.first == magic; })->second;
-}
-
-std::string describe(const File& file) {
-    if (const auto kind = recognise(file)) return *kind;
-    std::string start = file.read_prefix(kHeaderBytes);
-    if (start.empty()) return "empty";
-    int32_t word = 0;
-    memcpy(&word, start.data(), std::min(start.size(), sizeof word));
-    for (char& c : start) c = char(tolower(static_cast<unsigned char>(c)));
-    if (start.find("<html") != std::string::npos || start.find("<!doctype html") != std::string::npos) {
-        return "an HTML page (the download failed; fetch the file itself)";
-    }
-    if (start.find('\0') == std::string::npos) return "text";
-    return strprintf("of an unknown kind (its first word is %d)", word);
 }
 
 }  // namespace
@@ -65,9 +48,23 @@ std::optional<std::string> recognise(const File& file) {
     return std::nullopt;
 }
 
+std::string describe_kind(const File& file) {
+    if (const auto kind = recognise(file)) return *kind;
+    std::string start = file.read_prefix(kHeaderBytes);
+    if (start.empty()) return "empty";
+    int32_t word = 0;
+    memcpy(&word, start.data(), std::min(start.size(), sizeof word));
+    for (char& c : start) c = char(tolower(static_cast<unsigned char>(c)));
+    if (start.find("<html") != std::string::npos || start.find("<!doctype html") != std::string::npos) {
+        return "an HTML page (the download failed; fetch the file itself)";
+    }
+    if (start.find('\0') == std::string::npos) return "text";
+    return strprintf("of an unknown kind (its first word is %d)", word);
+}
+
 BinHeader read_header(const File& file, Magic magic, const char* remedy) {
     if (!has_magic(file, magic)) {
-        fail("'%s' is not %s: it is %s; %s", file.path().c_str(), kind_of(magic), describe(file).c_str(), remedy);
+        fail("'%s' is not %s: it is %s; %s", file.path().c_str(), kind_of(magic), describe_kind(file).c_str(), remedy);
     }
     if (file.size() < kHeaderBytes) {
         fail("'%s' is truncated: it has %ld bytes, and the header alone takes %ld; copy or download it again",

@@ -21,12 +21,16 @@ enum class Magic : int32_t {
     HellaSwag = 20240522,
     LlmcState = 20240527,
     LlamaShard = 20240801,
+    State = 20261225,
 };
 
 bool has_magic(const File& file, Magic magic);
 
 // "a model file", "a Git LFS pointer ...": what the first bytes say, if they are those of a known kind.
 std::optional<std::string> recognise(const File& file);
+
+// The same for any file: "empty", "text", ...
+std::string describe_kind(const File& file);
 
 // Fails, with what the file is instead and `remedy`, unless it opens with a whole header of that kind.
 BinHeader read_header(const File& file, Magic magic, const char* remedy);

@@ -17,15 +17,9 @@ __attribute__((format(printf, 1, 0))) std::string format_list(const char* format
     return text;
 }
 
-// Messages quote file names and flag values, which must not drive the terminal.
 void print_message(const char* label, const std::string& message) {
-    std::string shown;
-    for (const unsigned char c : message) {
-        const bool control = (c < 0x20 && c != '\n') || c == 0x7f;
-        shown += control ? strprintf("\\x%02x", c) : std::string(1, char(c));
-    }
     fflush(stdout);
-    fprintf(stderr, "%s: %s\n", label, shown.c_str());
+    fprintf(stderr, "%s: %s\n", label, printable(message).c_str());
 }
 
 }  // namespace
@@ -56,11 +50,21 @@ void notice(const char* format, ...) {
     print_message("notice", text);
 }
 
+std::string printable(const std::string& text) {
+    std::string shown;
+    for (const unsigned char c : text)
+        shown += c < 0x20 || c == 0x7f ? strprintf("\\x%02x", c) : std::string(1, char(c));
+    return shown;
+}
+
 std::string errno_text() { return std::generic_category().message(errno); }
 
 int report_current_error() {
     try {
         throw;
+    } catch (const Stopped& stop) {
+        print_message("stopped", stop.what());
+        return stop.status;
     } catch (const UsageError& error) {
         print_message("error", error.what());
         return 2;

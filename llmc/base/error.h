@@ -17,6 +17,12 @@ struct UsageError : Error {
     using Error::Error;
 };
 
+// The run was asked to stop, and did so in good order.
+struct Stopped : std::runtime_error {
+    Stopped(const std::string& cause, int status) : std::runtime_error(cause), status(status) {}
+    int status;
+};
+
 [[noreturn]] LLMC_PRINTF void fail(const char* format, ...);
 [[noreturn]] LLMC_PRINTF void fail_usage(const char* format, ...);
 
@@ -24,6 +30,9 @@ struct UsageError : Error {
 LLMC_PRINTF void notice(const char* format, ...);
 
 LLMC_PRINTF std::string strprintf(const char* format, ...);
+
+// Text from a file or a flag, with control characters spelled out so that it cannot drive a terminal.
+std::string printable(const std::string& text);
 
 // The C library's words for the current errno.
 std::string errno_text();

@@ -4,11 +4,14 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
 #include <memory>
 #include <utility>
@@ -39,11 +42,6 @@ int64_t transfer_all(int64_t bytes, const char* verb, const std::string& path, T
         done += std::max<ssize_t>(moved, 0);
     }
     return done;
-}
-
-std::string folder_of(const std::string& path) {
-    const size_t slash = path.rfind('/');
-    return slash == std::string::npos ? "." : path.substr(0, slash + 1);
 }
 
 }  // namespace
@@ -101,6 +99,34 @@ void File::write_at(int64_t offset, const void* from, int64_t bytes) const {
     if (put < bytes) fail("cannot write '%s': it took %ld of %ld bytes; check the disk", path_.c_str(), put, bytes);
 }
 
+std::optional<File> File::reopen_direct() const {
+    // By descriptor, since the name may have passed to another file.
+    const int descriptor = open(strprintf("/proc/self/fd/%d", descriptor_).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+    return descriptor < 0 ? std::nullopt : std::optional(File(path_, descriptor));
+}
+
+int64_t File::read_once(int64_t offset, void* to, int64_t bytes) const { return pread(descriptor_, to, bytes, offset); }
+
+bool File::is_cached(int64_t offset) const {
+    // This asks without starting a read-ahead, and without changing the address space as mincore would need.
+    constexpr long kCachestat = 451;
+    const uint64_t range[2] = {uint64_t(offset), 1};
+    uint64_t pages[5] = {};
+    if (syscall(kCachestat, descriptor_, range, pages, 0) == 0) return pages[0] > 0;
+
+    // Before Linux 6.5.
+    void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, descriptor_, offset - offset % getpagesize());
+    if (page == MAP_FAILED) return true;
+    unsigned char resident = 1;
+    mincore(page, 1, &resident);
+    munmap(page, 1);
+    return (resident & 1) != 0;
+}
+
+void File::start_writeback(int64_t offset, int64_t bytes) const {
+    sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);  // sync() reports any failure
+}
+
 std::string File::read_prefix(int64_t at_most) const {
     std::string text(std::min(at_most, size()), '\0');
     read_at(0, text.data(), int64_t(text.size()));
@@ -108,6 +134,10 @@ std::string File::read_prefix(int64_t at_most) const {
 }
 
 void File::append(std::string_view text) const { write_at(size(), text.data(), int64_t(text.size())); }
+
+void File::truncate(int64_t bytes) const {
+    if (ftruncate(descriptor_, bytes) != 0) fail_on("shorten", path_);
+}
 
 void File::sync() const {
     if (fsync(descriptor_) != 0 && errno != EINVAL) fail_on("flush", path_);  // EINVAL: this file system has no fsync
@@ -131,6 +161,29 @@ bool exists(const std::string& path) { return access(path.c_str(), F_OK) == 0; }
 bool is_folder(const std::string& path) {
     struct stat status {};
     return stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+bool same_file(const std::string& a, const std::string& b) {
+    struct stat first {
+    }, second{};
+    return stat(a.c_str(), &first) == 0 && stat(b.c_str(), &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+std::string working_folder() {
+    char path[PATH_MAX];
+    return getcwd(path, sizeof path) ? path : ".";
+}
+
+std::string folder_of(const std::string& path) {
+    const size_t slash = path.rfind('/');
+    return slash == std::string::npos ? "." : path.substr(0, std::max<size_t>(slash, 1));
+}
+
+int64_t free_disk_bytes(const std::string& path) {
+    struct statvfs disk {};
+    if (statvfs(path.c_str(), &disk) != 0) fail_on("examine", path);
+    return int64_t(disk.f_bavail * disk.f_frsize);
 }
 
 void make_folders(const std::string& path) {

@@ -1,6 +1,7 @@
 // Files whose every failure is an error that names them.
 #pragma once
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,8 +25,18 @@ public:
     void read_at(int64_t offset, void* to, int64_t bytes) const;
     void write_at(int64_t offset, const void* from, int64_t bytes) const;
 
+    // For BlockReader: the same file past the page cache, if its file system allows that; one read,
+    // which may be short or -1; and whether the cache holds the page at `offset`.
+    std::optional<File> reopen_direct() const;
+    int64_t read_once(int64_t offset, void* to, int64_t bytes) const;
+    bool is_cached(int64_t offset) const;
+
+    // Lets the disk work while more is written, instead of leaving it all to sync().
+    void start_writeback(int64_t offset, int64_t bytes) const;
+
     std::string read_prefix(int64_t at_most) const;
     void append(std::string_view text) const;
+    void truncate(int64_t bytes) const;
     void sync() const;
 
     // False if another process holds the lock. It ends with the process, however that ends.
@@ -33,6 +44,7 @@ public:
 
 private:
     File(std::string path, int flags, const char* verb);
+    File(std::string path, int descriptor) : path_(std::move(path)), descriptor_(descriptor) {}
 
     std::string path_;
     int descriptor_;
@@ -58,6 +70,10 @@ private:
 
 bool exists(const std::string& path);
 bool is_folder(const std::string& path);
+bool same_file(const std::string& a, const std::string& b);
+std::string working_folder();
+std::string folder_of(const std::string& path);  // "." for a bare name
+int64_t free_disk_bytes(const std::string& path);
 void make_folders(const std::string& path);
 void sync_folder(const std::string& path);
 void move_file(const std::string& from, const std::string& to);

@@ -40,6 +40,7 @@ public:
     PhaseTimes();
     void finish(const char* phase);
     void print() const;
+    double start() const { return start_; }
 
 private:
     double start_, last_;

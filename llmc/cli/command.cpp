@@ -1,22 +1,34 @@
 #include "llmc/cli/command.h"
 
+#include <csignal>
 #include <cstdio>
 
 #include "llmc/base/error.h"
 #include "llmc/base/parallel.h"
+#include "llmc/checkpoint/inspect.h"
 
 namespace llmc {
 
 int run_command(int argc, char** argv, const std::function<void(const Options&)>& work) {
     setvbuf(stdout, nullptr, _IOLBF, 0);  // a log file or a pipe should show each step as it ends
+    signal(SIGXFSZ, SIG_IGN);             // a file size limit is then a failed write, like a full disk
+    signal(SIGUSR1, SIG_IGN);             // until training begins there is nothing to save
     try {
-        const Options options = parse_options({argv + 1, argv + argc});
+        limit_threads_to_quota();
+        const std::vector<std::string> arguments(argv + 1, argv + argc);
+        if (!arguments.empty() && arguments[0] == "inspect") {
+            if (arguments.size() != 2 || arguments[1] == "--help") {
+                fail_usage("inspect takes one path: a model, a state, a shard, a tokenizer or a run's folder");
+            }
+            inspect(arguments[1]);
+            return 0;
+        }
+        const Options options = parse_options(arguments);
         if (options.help) {
             fputs(help_text(argv[0]).c_str(), stdout);
         } else if (options.version) {
             printf("train_gpt2 %s\n", kVersion);
         } else {
-            limit_threads_to_quota();
             work(options);
         }
         return 0;

@@ -5,6 +5,9 @@
 #include <cstdio>
 
 #include "llmc/base/error.h"
+#include "llmc/base/parallel.h"
+#include "llmc/cli/resume.h"
+#include "llmc/train/run_log.h"
 
 namespace llmc {
 namespace {
@@ -26,21 +29,20 @@ void refuse_several_processes(const Options& options) {
 
 Options supported(Options options) {
     refuse_several_processes(options);
-    if (options.resume) {
-        fail_usage(
-            "-y 1: this version saves models without optimizer state, and cannot resume; start a new run "
-            "from a saved model with -e DIR/model_NNNNNNNN.bin");
-    }
     if (options.hellaswag && exists(kHellaSwagPath)) fail_usage("-h 1: this version cannot score HellaSwag; use -h 0");
     if (options.hellaswag) notice("-h 1: there is no %s, so HellaSwag is not scored", kHellaSwagPath);
-    if (options.save_every > 0 && options.output.empty()) notice("-n saves nothing without -o DIR");
+    if ((options.save_every > 0 || options.save_minutes > 0 || options.max_minutes > 0) && options.output.empty()) {
+        notice("nothing will be saved without -o DIR");
+    }
     return options;
 }
 
+// A descriptor wins over a folder of its name: `-e d12 -o d12` must mean the same on every run.
 std::optional<ModelFile> open_if_file(const std::string& name) {
-    const bool names_a_shape = name.find('/') == std::string::npos && (!exists(name) || is_folder(name));
-    if (names_a_shape && !ends_with(name, ".bin")) return std::nullopt;
-    return ModelFile(name);
+    if (is_descriptor(name)) return std::nullopt;
+    if (is_folder(name)) return newest_model(RunFolder(name));
+    const bool is_path = exists(name) || ends_with(name, ".bin") || name.find('/') != std::string::npos;
+    return is_path ? std::optional(ModelFile(name)) : std::nullopt;
 }
 
 StateFormat state_format(const Options& options, DType precision) {
@@ -99,15 +101,17 @@ Schedule make_schedule(const Job& job, const Corpus& corpus) {
 
 }  // namespace
 
-ModelSource::ModelSource(const std::string& name)
-    : file(open_if_file(name)), layout(file ? file->config() : parse_descriptor(name)) {}
+ModelSource::ModelSource(const std::string& name, const Checkpoint* resumed)
+    : file(resumed ? resumed->model : open_if_file(name)), layout(file ? file->config : parse_descriptor(name)) {}
 
-Job::Job(Options flags, DType precision)
+Job::Job(Options flags, DType precision, RunFolder* folder, const Checkpoint* resumed)
     : options(supported(std::move(flags))),
+      folder(folder),
+      resumed(resumed),
       precision(precision),
       save_precision(meaning_of<DType>(options.save_precision,
                                        {{"auto", precision}, {"fp32", DType::FP32}, {"bf16", DType::BF16}})),
-      model(options.model),
+      model(options.model, resumed),
       shape(run_shape(options, model.layout.config(), precision)),
       tokens_per_step(step_tokens(options, shape)),
       transfer{meaning_of<Staging>(options.staging,
@@ -143,6 +147,41 @@ void Job::require_room_for_weights(int64_t free_bytes) const {
          format_bytes(bytes).c_str(), format_bytes(free_bytes).c_str());
 }
 
+void Job::claim_folder() const {
+    if (folder) folder->lock();
+}
+
+void Job::tidy_folder() const {
+    if (!folder) return;
+    folder->remove_temporary_files();
+    if (!passed_over.empty())
+        notice("the checkpoints that were passed over are kept in '%s'",
+               folder->set_aside(passed_over, "damaged").c_str());
+    if (options.resume) return;
+
+    const RunFolder::Contents found = folder->contents();
+    std::vector<int64_t> steps = found.complete;
+    steps.insert(steps.end(), found.interrupted.begin(), found.interrupted.end());
+    // A bare model of step 0 that this run starts from is this run's own.
+    const bool own_start = model.file && same_file(model.file->path(), folder->model_path(0));
+    std::copy_if(found.unmarked.begin(), found.unmarked.end(), std::back_inserter(steps),
+                 [&](int64_t step) { return step > 0 || !own_start; });
+    if (steps.empty()) return;
+    notice("'%s' held an earlier run, which is now in '%s'; -y 1 would have gone on with it", folder->path().c_str(),
+           folder->set_aside(steps, "previous", {"main.log"}).c_str());
+}
+
+std::optional<File> Job::open_log() const {
+    if (!folder) return std::nullopt;
+    if (!resumed) return File::create(folder->log_path());
+    return reopen_log(folder->log_path(), resumed->state.record.step, resumed->state.record.evaluated);
+}
+
+CheckpointWriter::Settings Job::writer_settings() const {
+    return {folder, save_precision, retention, transfer,
+            resumed ? std::optional(resumed->state.record.step) : std::nullopt};
+}
+
 bool JobData::wanted(const Job& job) {
     const Options& o = job.options;
     if (!o.dry_run || o.has("--train-data") || o.has("--val-data") || exists(o.train_data)) return true;
@@ -171,11 +210,27 @@ JobData JobData::open(const Job& job) {
     }
     if (o.overfit) train = *validation;
 
-    JobData data{TrainLoader(train, {B, T, 1, o.seed, !o.overfit}), {}, {}, make_schedule(job, train)};
+    const DataOrder order = choose_data_order(job, train);
+    JobData data{TrainLoader(train, order), {}, {}, make_schedule(job, train), {}};
+    if (job.folder) data.shard_fingerprints = train.fingerprints();
     if (validates && validation) data.validation.emplace(*validation, B, T, o.val_batches);
     if (o.sample_every > 0 || !o.tokenizer.empty()) data.tokenizer = Tokenizer::for_model(o.tokenizer, config.V);
     if (T < config.maxT) notice("-t %ld trains only the first %ld of the model's %ld positions", T, T, config.maxT);
     return data;
+}
+
+RunRecord starting_record(const Job& job, const JobData& data, const std::string& machine) {
+    RunRecord record = job.resumed ? job.resumed->state.record : RunRecord();
+    if (!record.machine.empty() && record.machine != machine) {
+        notice("the checkpoint is from %s; on %s the run sees the same data, and its last digits may differ",
+               record.machine.c_str(), machine.c_str());
+    }
+    record.settings = settings_to_record(job, data.schedule.steps);
+    record.working_folder = working_folder();
+    record.machine = machine;
+    record.order = data.train.order();
+    record.shards = data.shard_fingerprints;
+    return record;
 }
 
 void print_settings(const Job& job, const JobData& data, const std::string& device, const std::string& libraries) {
@@ -185,7 +240,7 @@ void print_settings(const Job& job, const JobData& data, const std::string& devi
     const std::pair<const char*, std::string> rows[] = {
         {"model", job.model.file ? job.model.file->path() : strprintf("drawn with seed %ld", o.seed)},
         {"shape", strprintf("%s, %ld parameters", layout.config().descriptor().c_str(), layout.parameter_count())},
-        {"device", device},
+        {"device", Device::is_host() ? strprintf("%s, %d threads", device.c_str(), thread_count()) : device},
         {"libraries", libraries},
         {"precision", strprintf("%s weights%s, %s gradients and moments", name_of(job.precision),
                                 state.master ? " with FP32 masters" : "", name_of(state.dtype))},
@@ -198,7 +253,7 @@ void print_settings(const Job& job, const JobData& data, const std::string& devi
                    o.schedule.c_str(), o.learning_rate, o.warmup, o.final_fraction, o.weight_decay)},
         {"output", o.output.empty() ? "none: give -o DIR to keep the model" : o.output},
     };
-    for (const auto& [name, value] : rows) printf("| %-9s | %s\n", name, value.c_str());
+    for (const auto& [name, value] : rows) printf("| %-9s | %s\n", name, printable(value).c_str());
 }
 
 }  // namespace llmc

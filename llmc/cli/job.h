@@ -3,20 +3,21 @@
 #include <optional>
 #include <string>
 
+#include "llmc/checkpoint/checkpoint.h"
+#include "llmc/checkpoint/writer.h"
 #include "llmc/cli/options.h"
 #include "llmc/data/loader.h"
 #include "llmc/data/tokenizer.h"
 #include "llmc/model/memory_plan.h"
 #include "llmc/model/model_file.h"
 #include "llmc/model/transfer.h"
-#include "llmc/train/model_saver.h"
 #include "llmc/train/schedule.h"
 
 namespace llmc {
 
-// What -e names.
+// What -e names, or the model of the checkpoint that the run resumes from.
 struct ModelSource {
-    explicit ModelSource(const std::string& name);
+    ModelSource(const std::string& name, const Checkpoint* resumed);
 
     std::optional<ModelFile> file;  // absent for a descriptor
     ParameterLayout layout;
@@ -24,7 +25,7 @@ struct ModelSource {
 
 // The flags, checked against each other and against the model.
 struct Job {
-    Job(Options options, DType precision);
+    Job(Options flags, DType precision, RunFolder* folder, const Checkpoint* resumed);
 
     int64_t micro_batches() const { return tokens_per_step / (shape.B * shape.T); }
 
@@ -33,12 +34,22 @@ struct Job {
 
     void require_room_for_weights(int64_t free_bytes) const;
 
-    ModelSaver open_output() const { return {options.output, save_precision, retention}; }
+    // Before the slow work: takes the folder's lock.
+    void claim_folder() const;
+
+    // After it, when nothing is left to refuse: sets aside what is not this run's.
+    void tidy_folder() const;
+
+    std::optional<File> open_log() const;
+    CheckpointWriter::Settings writer_settings() const;
 
     // Without a GPU, --dry-run can still plan for one.
     bool needs_device() const { return !options.dry_run || options.device_memory == 0; }
 
     Options options;
+    RunFolder* folder;                 // null without -o
+    const Checkpoint* resumed;         // null for a fresh run
+    std::vector<int64_t> passed_over;  // steps after the resumed one whose files this run would overwrite
     DType precision, save_precision;
     ModelSource model;
     RunShape shape;
@@ -59,7 +70,11 @@ struct JobData {
     std::optional<ValidationLoader> validation;
     std::optional<Tokenizer> tokenizer;  // absent when sampling is off
     Schedule schedule;
+    std::vector<uint64_t> shard_fingerprints;
 };
+
+// Where the run stands before its first step here.
+RunRecord starting_record(const Job& job, const JobData& data, const std::string& machine);
 
 void print_settings(const Job& job, const JobData& data, const std::string& device, const std::string& libraries);
 

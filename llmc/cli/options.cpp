@@ -39,7 +39,7 @@ using O = Options;
 // clang-format off
 constexpr Flag kFlags[] = {
     heading("Model and data"),
-    {"-e",  "--model",          "MODEL",  &O::model,          {}, "a model file; d6 ... d84; gpt3:c384 ... gpt3:c12288; or any shape, as gpt2:l4,c128,h4,t256,v257"},
+    {"-e",  "--model",          "MODEL",  &O::model,          {}, "a model file or a run's folder; d6 ... d84; gpt3:c384 ... gpt3:c12288; or any shape, as gpt2:l4,c128,h4,t256,v257"},
     {"-i",  "--train-data",     "GLOB",   &O::train_data,     {}, "token shards, or plain text for a model with v257"},
     {"-j",  "--val-data",       "GLOB",   &O::val_data,       {}, "the same, for validation; unset, a text's last tenth serves"},
     {"",    "--tokenizer",      "FILE",   &O::tokenizer,      {}, "decodes samples; unset, gpt2_tokenizer.bin if it is here"},
@@ -58,11 +58,13 @@ constexpr Flag kFlags[] = {
     {"-sg", "--skip-grad",      "Z",      &O::skip_grad,      kReal, "the same for the gradient norm"},
     {"-a",  "--overfit",        "0|1",    &O::overfit,        kSwitch, "train on the first validation batches at every step"},
     heading("Output"),
-    {"-o",  "--output",         "DIR",    &O::output,         {}, "folder for main.log and the models; the final model is always saved"},
-    {"-n",  "--save-every",     "N",      &O::save_every,     kCount, "steps between saves; 0 saves at the end only"},
-    {"-nk", "--keep",           "N",      &O::keep,           kCount, "recent saves to keep; 0 keeps all"},
-    {"-nm", "--keep-every",     "N",      &O::keep_every,     kCount, "also keep the saves at multiples of this step"},
-    {"-y",  "--resume",         "0|1",    &O::resume,         kSwitch, "1 is refused: this version cannot resume"},
+    {"-o",  "--output",         "DIR",    &O::output,         {}, "folder for main.log and the checkpoints; the last step is always saved"},
+    {"-n",  "--save-every",     "N",      &O::save_every,     kCount, "steps between checkpoints; 0 saves at the end only"},
+    {"-nk", "--keep",           "N",      &O::keep,           kCount, "recent checkpoints to keep; 0 keeps all"},
+    {"-nm", "--keep-every",     "N",      &O::keep_every,     kCount, "also keep those at multiples of this step"},
+    {"-y",  "--resume",         "0|1",    &O::resume,         kSwitch, "1 goes on from the newest good checkpoint in -o, with its settings, or starts if there is none"},
+    {"",    "--save-minutes",   "M",      &O::save_minutes,   kReal, "also save when this long has passed since the last save; 0 is off"},
+    {"",    "--max-minutes",    "M",      &O::max_minutes,    kReal, "save and stop this long after launch; 0 is off"},
     {"",    "--save-precision", "auto|fp32|bf16", &O::save_precision, {}, "of model files; auto is the build's"},
     heading("Evaluation"),
     {"-v",  "--val-every",      "N",      &O::val_every,      kCount, "steps between validations; 0 is off"},
@@ -79,7 +81,7 @@ constexpr Flag kFlags[] = {
     {"-ge", "--gelu-fusion",    "0|1|2",  &O::gelu_fusion,    {0, 2, true}, "GELU inside the product: no, forward, both passes; -1 is no"},
     {"",    "--attention",      "auto|own", &O::attention,    {}, "auto is cuDNN's kernel where it has one"},
     {"",    "--staging",        "auto|bulk|stream", &O::staging, {}, "weights reach the GPU in one copy, or through a small ring"},
-    {"",    "--host-memory",    "GIB",    &O::host_memory,    kGibibytes, "host memory for staging; 0 is half of what is available"},
+    {"",    "--host-memory",    "GIB",    &O::host_memory,    kGibibytes, "host memory for staging and for a checkpoint's copy; 0 is half of what is available"},
     {"",    "--device-memory",  "GIB",    &O::device_memory,  kGibibytes, "plan for this much device memory; 0 is what is free"},
     heading("Processes (this version runs one)"),
     {"-z",  "--zero-stage",     "0|1|2",  &O::zero_stage,     {0, 2}, "ZeRO stage; all are the same in one process"},
@@ -99,6 +101,31 @@ constexpr Flag kFlags[] = {
 
 // llm.c's usage text gives these spellings, and its parser the others.
 constexpr std::pair<const char*, const char*> kAliases[] = {{"-pm", "-pi"}, {"-pp", "-pf"}};
+
+// These are not recorded in a checkpoint.
+constexpr std::string_view kLaunchFlags[] = {
+    "--model",     "--output", "--resume",        "--staging",    "--host-memory",       "--device-memory",
+    "--processes", "--rank",   "--gpus-per-node", "--rendezvous", "--rendezvous-folder", "--rendezvous-address"};
+
+bool describes_run(const Flag& flag) {
+    return !std::holds_alternative<bool O::*>(flag.field) &&
+           !std::count(std::begin(kLaunchFlags), std::end(kLaunchFlags), flag.long_name);
+}
+
+void copy_field(Options& to, const Options& from, const Flag& flag) {
+    std::visit(
+        [&](auto field) {
+            if constexpr (std::is_member_pointer_v<decltype(field)>) to.*field = from.*field;
+        },
+        flag.field);
+}
+
+// The fewest digits that read back as the same number.
+std::string exact_text(double value) {
+    int digits = 6;
+    while (digits < 17 && strtod(strprintf("%.*g", digits, value).c_str(), nullptr) != value) digits++;
+    return strprintf("%.*g", digits, value);
+}
 
 bool is_heading(const Flag& flag) { return std::holds_alternative<std::monostate>(flag.field); }
 
@@ -197,7 +224,7 @@ void assign(Options& options, const Flag& flag, const std::string& text) {
 
 std::string value_text(const Options& options, const Flag& flag) {
     if (const auto* whole = std::get_if<int64_t O::*>(&flag.field)) return std::to_string(options.**whole);
-    if (const auto* real = std::get_if<double O::*>(&flag.field)) return strprintf("%g", options.**real);
+    if (const auto* real = std::get_if<double O::*>(&flag.field)) return exact_text(options.**real);
     if (const auto* word = std::get_if<std::string O::*>(&flag.field)) return options.**word;
     return "";
 }
@@ -233,6 +260,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
         if (const auto* on = std::get_if<bool O::*>(&flag->field)) {
             if (equals != std::string::npos) fail_usage("%s takes no value; write it alone", flag->long_name);
             options.** on = true;
+            options.given.insert(flag->long_name);
         } else if (equals != std::string::npos) {
             assign(options, *flag, argument.substr(equals + 1));
         } else if (value_follows) {
@@ -244,14 +272,44 @@ Options parse_options(const std::vector<std::string>& arguments) {
     return options;
 }
 
+std::vector<std::string> run_settings(const Options& options) {
+    std::vector<std::string> settings;
+    for (const Flag& flag : kFlags) {
+        if (options.has(flag.long_name) && describes_run(flag))
+            settings.push_back(flag.long_name + ("=" + value_text(options, flag)));
+    }
+    return settings;
+}
+
+Options overlay(Options recorded, const Options& given) {
+    for (const Flag& flag : kFlags) {
+        if (!given.has(flag.long_name)) continue;
+        const std::string before = value_text(recorded, flag), after = value_text(given, flag);
+        if (before != after && describes_run(flag)) {
+            notice("%s is now %s; the checkpoint had %s", names_of(flag).c_str(), after.c_str(),
+                   before.empty() ? "none" : before.c_str());
+        }
+        copy_field(recorded, given, flag);
+        recorded.given.insert(flag.long_name);
+    }
+    return recorded;
+}
+
+void reset_flag(Options& options, const char* long_name) {
+    copy_field(options, Options(), *find_flag(long_name));
+    options.given.erase(long_name);
+}
+
 std::string help_text(const std::string& program) {
     constexpr size_t kIndent = 32, kWidth = 100;
     const char* name = program.c_str();
     std::string text = strprintf(
         "Trains a GPT-2. Takes the flags and the files of llm.c's train_gpt2cu.\n\n"
         "  %s -e gpt2:l4,c128,h4,t256,v257 -i notes.txt -x 1000 -l 2e-3 -o run\n"
-        "  %s -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n",
-        name, name);
+        "  %s -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n"
+        "  %s -o run -y 1     go on with that run\n"
+        "  %s inspect PATH    describe and verify a model, a state, a shard or a run's folder\n",
+        name, name, name, name);
     for (const Flag& flag : kFlags) {
         if (is_heading(flag)) {
             text += strprintf("\n%s\n", flag.help);
@@ -261,7 +319,8 @@ std::string help_text(const std::string& program) {
         text += wrap(strprintf("  %-4s%s %s", flag.short_name, flag.long_name, flag.value),
                      flag.help + (standard.empty() ? "" : " [" + standard + "]"), kIndent, kWidth);
     }
-    return text + "\nDefaults are in brackets. Exit status: 0 done, 1 failed, 2 bad usage.\n";
+    return text +
+           "\nDefaults are in brackets. Exit status: 0 done, 1 failed, 2 bad usage, 128 + N stopped by signal N.\n";
 }
 
 }  // namespace llmc

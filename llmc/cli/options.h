@@ -18,6 +18,7 @@ struct Options {
 
     std::string output;
     int64_t save_every = 0, keep = 0, keep_every = 0, resume = 0;
+    double save_minutes = 0, max_minutes = 0;
     std::string save_precision = "auto";
 
     int64_t batch = 4, seq_len = 1024, total_batch = -1, steps = -1;
@@ -43,6 +44,14 @@ struct Options {
 
 // An unknown flag, or a value that is not wholly of the flag's kind and range, is a usage error.
 Options parse_options(const std::vector<std::string>& arguments);
+
+// The given flags that describe the run, not this machine or this launch, as arguments.
+std::vector<std::string> run_settings(const Options& options);
+
+// `recorded`, with the flags that `given` has in their place. Reports each setting of the run that changes.
+Options overlay(Options recorded, const Options& given);
+
+void reset_flag(Options& options, const char* long_name);
 
 std::string help_text(const std::string& program);
 

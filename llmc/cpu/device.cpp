@@ -4,7 +4,6 @@
 #include <cstring>
 #include <fstream>
 
-#include "llmc/base/error.h"
 #include "llmc/base/file.h"
 #include "llmc/base/host.h"
 #include "llmc/base/parallel.h"
@@ -24,7 +23,7 @@ std::string processor_name() {
 }  // namespace
 
 struct Device::State {
-    std::string name = strprintf("%s, %d threads", processor_name().c_str(), thread_count());
+    std::string name = processor_name();
 };
 
 bool Device::is_host() { return true; }
@@ -48,7 +47,13 @@ void Device::zero(void* memory, int64_t bytes) {
 }
 
 void Device::upload(void* to, const void* host, int64_t bytes) { memcpy(to, host, bytes); }
-void Device::download(void* host, const void* from, int64_t bytes) { memcpy(host, from, bytes); }
+
+void Device::download(void* host, const void* from, int64_t bytes) {
+    parallel_ranges(bytes, 16 * kMiB, [&](int64_t begin, int64_t end) {
+        memcpy(static_cast<std::byte*>(host) + begin, static_cast<const std::byte*>(from) + begin, end - begin);
+    });
+}
+
 void Device::synchronize() {}
 
 bool Device::pin(std::byte* /*host*/, int64_t /*bytes*/) { return true; }

@@ -1,8 +1,10 @@
 #include "llmc/data/corpus.h"
 
 #include <algorithm>
+#include <map>
 
 #include "llmc/base/bin_header.h"
+#include "llmc/base/checksum.h"
 #include "llmc/base/error.h"
 #include "llmc/base/host.h"
 #include "llmc/data/text.h"
@@ -15,6 +17,9 @@ constexpr int64_t kTokenBytes = sizeof(uint16_t);
 
 // Enough to catch the wrong tokenizer at once, without reading a terabyte first.
 constexpr int64_t kTokensCheckedAhead = 1 << 16;
+
+// Part of the checkpoint format.
+constexpr int64_t kFingerprintTokens = 1 << 16;
 
 bool is_plain_text(const File& file) { return !ends_with(file.path(), ".bin") && !recognise(file); }
 
@@ -110,6 +115,42 @@ void Corpus::read(size_t shard, int64_t first, int64_t count, int32_t* out) try 
     std::copy(ids.begin(), ids.end(), out);
 } catch (const Error& error) {
     throw DataError(error.what());
+}
+
+std::vector<uint64_t> Corpus::fingerprints() const {
+    std::vector<uint64_t> prints;
+    for (const Shard& shard : shards_) {
+        Checksum checksum;
+        checksum.add(&shard.tokens, sizeof shard.tokens);
+        if (shard.text) {
+            checksum.add(shard.text->data() + shard.first, shard.tokens * kTokenBytes);
+        } else {
+            const File file = File::open_to_read(shard.path);
+            std::string end(std::min(shard.tokens, kFingerprintTokens) * kTokenBytes, '\0');
+            const auto bytes = int64_t(end.size());
+            for (const int64_t offset : {int64_t{0}, shard.tokens * kTokenBytes - bytes}) {
+                file.read_at(kHeaderBytes + offset, end.data(), bytes);
+                checksum.add(end.data(), bytes);
+            }
+        }
+        prints.push_back(checksum.value());
+    }
+    return prints;
+}
+
+bool Corpus::arrange_as(const std::vector<uint64_t>& wanted) {
+    std::multimap<uint64_t, Shard> unplaced;
+    const std::vector<uint64_t> prints = fingerprints();
+    for (size_t i = 0; i < prints.size(); i++) unplaced.emplace(prints[i], shards_[i]);
+    std::vector<Shard> arranged;
+    for (const uint64_t print : wanted) {
+        const auto found = unplaced.lower_bound(print);
+        if (found == unplaced.end() || found->first != print) return false;
+        arranged.push_back(unplaced.extract(found).mapped());
+    }
+    if (!unplaced.empty()) return false;
+    shards_ = arranged;
+    return true;
 }
 
 Corpus Corpus::split_tail(int64_t tokens) {

@@ -41,6 +41,12 @@ public:
     // Throws DataError on an id that the model lacks, or a file that has changed.
     void read(size_t shard, int64_t first, int64_t count, int32_t* out);
 
+    // One number a shard, from its length and its two ends (all of a text), whatever its name.
+    std::vector<uint64_t> fingerprints() const;
+
+    // If the shards are exactly those with these fingerprints, puts them in that order and returns true.
+    bool arrange_as(const std::vector<uint64_t>& wanted);
+
     // Takes the last tokens off a text, as a corpus of their own.
     Corpus split_tail(int64_t tokens);
 

@@ -20,11 +20,16 @@ struct Batch {
     std::vector<int32_t> inputs, targets;
 };
 
-// With the shards, these few numbers decide every row of a run.
+// With the shards, these few numbers decide the rows of every step. B and the ranks are those that the
+// order began with, so a run that resumes with others still sees the same tokens each step.
 struct DataOrder {
     int64_t B = 0, T = 0, ranks = 1;
     int64_t seed = 0;
-    bool shuffle = true;
+    bool shuffle = true;  // without it, every step has the first rows
+    int64_t tokens_per_step = 0;
+    int64_t first_step = 0;
+
+    int64_t first_row(int64_t step) const { return shuffle ? (step - first_step) * (tokens_per_step / T) : 0; }
 };
 
 // An endless sequence of rows: rank 0's first micro-batch, rank 1's, ..., then each one's second, and so on.
@@ -33,6 +38,7 @@ public:
     TrainLoader(Corpus corpus, const DataOrder& order);
 
     const Corpus& corpus() const { return corpus_; }
+    const DataOrder& order() const { return order_; }
 
     // Fills the batch from that row on. Its B need not be the order's. Going forwards is cheap.
     void read(Batch& batch, int64_t first_row);

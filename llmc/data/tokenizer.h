@@ -14,6 +14,7 @@ public:
     // any other takes the default file if that is usable, or else shows ids.
     static Tokenizer for_model(const std::string& path, int64_t V);
 
+    size_t size() const { return tokens_.size(); }
     int32_t end_of_text() const { return end_of_text_; }
 
     // An id without known bytes gives its decimal digits and a space.

@@ -101,4 +101,13 @@ GPT2Config parse_descriptor(const std::string& text) {
     return *config;
 }
 
+bool is_descriptor(const std::string& text) {
+    try {
+        parse_descriptor(text);
+        return true;
+    } catch (const UsageError&) {
+        return false;
+    }
+}
+
 }  // namespace llmc

@@ -26,5 +26,6 @@ struct GPT2Config {
 
 // "d12", "gpt2:d12", "gpt3:c768" or "gpt2:l4,c128,h4,t256,v257". Anything else is a usage error.
 GPT2Config parse_descriptor(const std::string& text);
+bool is_descriptor(const std::string& text);
 
 }  // namespace llmc

@@ -1,6 +1,7 @@
 #include "llmc/model/layout.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "llmc/base/error.h"
 #include "llmc/random/normal.h"
@@ -111,6 +112,11 @@ ParameterLayout::ParameterLayout(const GPT2Config& config) : config_(config) {
         for (int k = 0; k < kPerLayer; k++) place(kFirstInLayer + k, layer);
     }
     for (int k = kFirstInLayer + kPerLayer; k < kTensors; k++) place(k, 0);
+
+    file_order_.resize(slices_.size());
+    std::iota(file_order_.begin(), file_order_.end(), 0);
+    std::sort(file_order_.begin(), file_order_.end(),
+              [&](size_t a, size_t b) { return slices_[a].first_index < slices_[b].first_index; });
 }
 
 int64_t ParameterLayout::largest_slice() const {
@@ -140,20 +146,21 @@ std::vector<Piece> ParameterLayout::outside_layers(int64_t size) const {
     return pieces;
 }
 
-std::vector<Piece> ParameterLayout::pieces(int64_t size) const {
+std::vector<Piece> ParameterLayout::pieces(int64_t first_index, int64_t count) const {
+    auto next = std::partition_point(file_order_.begin(), file_order_.end(), [&](size_t i) {
+        return slices_[i].first_index + slices_[i].count <= first_index;
+    });
     std::vector<Piece> pieces;
-    for (int k = 0; k < kTensors; k++) {
-        const int64_t layers = in_layers(Param(k)) ? config_.L : 1;
-        for (int64_t layer = 0; layer < layers; layer++) append(pieces, whole(slice(Param(k), layer)), size);
+    for (const int64_t end = first_index + count; first_index < end; first_index += pieces.back().count()) {
+        const Slice& s = slices_[*next++];
+        pieces.push_back({&s, first_index - s.first_index, std::min(end - s.first_index, s.count)});
     }
     return pieces;
 }
 
 std::string ParameterLayout::name_of(int64_t global_index) const {
-    const Slice& holder = *std::find_if(slices_.begin(), slices_.end(), [&](const Slice& s) {
-        return global_index >= s.first_index && global_index < s.first_index + s.count;
-    });
-    return strprintf("%s[%ld]", holder.name().c_str(), global_index - holder.first_index);
+    const Piece element = pieces(global_index, 1)[0];
+    return strprintf("%s[%ld]", element.slice->name().c_str(), element.begin);
 }
 
 }  // namespace llmc

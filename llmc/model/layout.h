@@ -67,9 +67,11 @@ public:
     // The slices of one layer, whole.
     std::vector<Piece> layer(int64_t layer) const;
 
-    // The embeddings and the final norm, and everything, in file order and in pieces of about `size` elements.
+    // The embeddings and the final norm, in pieces of about `size` elements.
     std::vector<Piece> outside_layers(int64_t size) const;
-    std::vector<Piece> pieces(int64_t size) const;
+
+    // The elements with these global indices, in that order.
+    std::vector<Piece> pieces(int64_t first_index, int64_t count) const;
 
     // "h.3.mlp.c_fc.weight[17]"
     std::string name_of(int64_t global_index) const;
@@ -77,6 +79,7 @@ public:
 private:
     GPT2Config config_;
     std::vector<Slice> slices_;
+    std::vector<size_t> file_order_;
     int64_t parameter_count_ = 0;
 };
 

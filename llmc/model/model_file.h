@@ -2,32 +2,31 @@
 #pragma once
 #include <string>
 
-#include "llmc/base/file.h"
-#include "llmc/device.h"
-#include "llmc/model/layout.h"
+#include "llmc/base/bin_header.h"
+#include "llmc/model/stored.h"
 
 namespace llmc {
 
-class ModelFile {
-public:
+struct ModelFile {
     // Checks the header and the size, and reads no weights yet.
     explicit ModelFile(const std::string& path);
 
-    const std::string& path() const { return file_.path(); }
-    const GPT2Config& config() const { return config_; }
-    DType dtype() const { return dtype_; }
+    const std::string& path() const { return weights.reader->file().path(); }
 
-    // Fills `values`, which has the file's dtype, from that global index on. Any thread may call it.
-    void read(const Array& values, int64_t first_index) const;
-
-private:
-    File file_;
-    GPT2Config config_;
-    DType dtype_ = DType::FP32;
+    BinHeader header{};
+    GPT2Config config;
+    StoredRange weights;
 };
 
-// The file appears whole or not at all. Weights that are not finite are refused.
-void save_model(const std::string& path, DType dtype, Device& device, const ParameterLayout& layout,
-                const Array& weights);
+// The file has no room for its own checksums, so a checkpoint's state file keeps them.
+struct ModelChecksums {
+    uint64_t header = 0;
+    std::vector<uint64_t> blocks;
+};
+
+uint64_t checksum_of(const BinHeader& header);
+
+// The file appears whole and durable, or not at all.
+ModelChecksums save_model(const std::string& path, Download& weights, Progress* progress);
 
 }  // namespace llmc

@@ -11,7 +11,14 @@ namespace llmc {
 namespace {
 
 constexpr int64_t kGeneratorGrain = 4096;
-constexpr int64_t kSlotElements = Upload::kLargestGrain + 1024;  // a grain with its remainder, in whole pages
+constexpr int64_t kLargestGrain = 1 << 19;
+constexpr int64_t kMostRingBytes = 256 * kMiB;
+
+// With very many threads, slots shrink so that the ring does not grow.
+int64_t choose_grain() {
+    const int64_t share = kMostRingBytes / (2 * size_of(DType::FP32) * thread_count());
+    return std::clamp(share / kGeneratorGrain * kGeneratorGrain, kGeneratorGrain, kLargestGrain);
+}
 
 }  // namespace
 
@@ -24,6 +31,10 @@ void StagingBuffer::pin() {
     if (pinned_) return;
     notice("the system would not pin %s of host memory, so copies to and from the GPU are slower; see `ulimit -l`",
            format_bytes(bytes_).c_str());
+}
+
+void StagingBuffer::touch() const {
+    parallel_ranges(bytes_, 16 * kMiB, [&](int64_t begin, int64_t end) { memset(data() + begin, 0, end - begin); });
 }
 
 Upload::Route Upload::choose_route(Device& device, int64_t bytes, const TransferSettings& settings) {
@@ -43,10 +54,12 @@ Upload::Upload(Device& device, const ParameterLayout& layout, DType dtype, const
     : device_(device),
       dtype_(dtype),
       bytes_(layout.device_count() * size_of(dtype)),
+      grain_(choose_grain()),
+      slot_elements_(grain_ + 1024),  // room for a part's remainder, in whole pages
       route_(choose_route(device, bytes_, settings)),
       progress_(what, layout.parameter_count() * size_of(dtype)),
       lanes_(thread_count()) {
-    const int64_t ring_bytes = 2 * int64_t(lanes_.size()) * kSlotElements * size_of(dtype);
+    const int64_t ring_bytes = 2 * int64_t(lanes_.size()) * slot_elements_ * size_of(dtype);
     if (route_ != Route::InPlace) staging_.emplace(device, route_ == Route::Bulk ? bytes_ : ring_bytes, "staging");
     // The producers need not wait for the CUDA context until they have something to send.
     allocated_ = std::async(std::launch::async, [this, what] {
@@ -58,7 +71,7 @@ Upload::Upload(Device& device, const ParameterLayout& layout, DType dtype, const
 
 Array Upload::slot_of(int thread) {
     const Array ring{staging_->data(), dtype_};
-    return {ring.at((2 * thread + lanes_[thread].slot) * kSlotElements), dtype_, kSlotElements};
+    return {ring.at((2 * thread + lanes_[thread].slot) * slot_elements_), dtype_, slot_elements_};
 }
 
 void Upload::send(int thread) {
@@ -81,7 +94,7 @@ Array Upload::reserve(int64_t offset, int64_t count) {
     }
     const int thread = thread_index();
     Lane& lane = lanes_[thread];
-    if (offset != lane.first + lane.count || lane.count + count > kSlotElements) send(thread);
+    if (offset != lane.first + lane.count || lane.count + count > slot_elements_) send(thread);
     if (lane.count == 0) lane.first = offset;
     lane.count += count;
     return {slot_of(thread).at(lane.count - count), dtype_, count};
@@ -128,36 +141,41 @@ DeviceBuffer Upload::finish() {
     return std::move(destination_);
 }
 
-void download(Device& device, const ParameterLayout& layout, const Array& source, DType dtype, const std::string& what,
-              const Consumer& consume) {
-    device.synchronize();
-    Progress progress(what, layout.parameter_count() * size_of(dtype));
-    const int64_t slot_bytes = kSlotElements * size_of(source.dtype);
-    StagingBuffer slots(device, thread_count() * slot_bytes, "staging");
-    slots.pin();
-    std::vector<std::optional<CopyLane>> copies(thread_count());
-    std::vector<std::vector<std::byte>> converted(thread_count());
+Download::Download(Device* device, const ParameterLayout& layout, const Array& source, DType dtype, int64_t most)
+    : layout_(layout), source_(source), dtype_(dtype) {
+    if (!device || Device::is_host()) return;
+    device->synchronize();
+    staging_.emplace(*device, most * size_of(source.dtype), "staging").pin();
+    copy_.emplace(*device);
+}
 
-    const std::vector<Piece> pieces = layout.pieces(Upload::kLargestGrain);
-    parallel_for(int64_t(pieces.size()), [&](int64_t i) {
-        const int thread = thread_index();
-        Array values{source.at(pieces[i].offset()), source.dtype, pieces[i].count()};
-        if (!Device::is_host()) {
-            if (!copies[thread]) copies[thread].emplace(device);
-            std::byte* slot = slots.data() + thread * slot_bytes;
-            copies[thread]->download(slot, values.data, values.bytes());
-            copies[thread]->wait();
-            values.data = slot;
-        }
-        if (dtype != source.dtype) {
-            converted[thread].resize(kSlotElements * size_of(dtype));
-            const Array result{converted[thread].data(), dtype, values.count};
-            convert(result, values);
-            values = result;
-        }
-        consume(values, pieces[i].first_index());
-        progress.advance(values.bytes());
-    });
+Array Download::read(int64_t first_index, int64_t count) {
+    const std::vector<Piece> pieces = layout_.pieces(first_index, count);
+    const auto place = [&](const Array& part, const Piece& piece) {
+        return Array{part.at(piece.first_index() - first_index), part.dtype, piece.count()};
+    };
+    const auto in_source = [&](const Piece& piece) {
+        return Array{source_.at(piece.offset()), source_.dtype, piece.count()};
+    };
+
+    std::vector<Array> parts;
+    if (staging_) {
+        const Array staged = parts.emplace_back(Array{staging_->data(), source_.dtype, count});
+        for (const Piece& piece : pieces)
+            copy_->download(place(staged, piece).data, in_source(piece).data, in_source(piece).bytes());
+        copy_->wait();
+    } else {
+        for (const Piece& piece : pieces) parts.push_back(in_source(piece));
+    }
+    if (parts.size() == 1 && dtype_ == source_.dtype) return parts[0];
+
+    gathered_.resize(count * size_of(dtype_));
+    Array result{gathered_.data(), dtype_, 0};
+    for (const Array& part : parts) {
+        convert({result.at(result.count), dtype_}, part);
+        result.count += part.count;
+    }
+    return result;
 }
 
 }  // namespace llmc

@@ -36,6 +36,7 @@ public:
 
     // Pinning pages that threads have already filled is many times faster than allocating pinned memory.
     void pin();
+    void touch() const;
     std::byte* data() const { return memory_.get(); }
 
 private:
@@ -54,16 +55,13 @@ public:
     Upload(Device& device, const ParameterLayout& layout, DType dtype, const TransferSettings& settings,
            const std::string& what);
 
-    // The producer is called in order, on parts of about `grain` elements (see Piece::cut).
-    // What it makes in `dtype` is converted to the array's type.
-    void write(const Piece& piece, DType dtype, int64_t grain, const Producer& produce);
+    // The producer is called on consecutive parts of the piece. What it makes in `dtype` is converted.
+    void write(const Piece& piece, DType dtype, const Producer& produce) { write(piece, dtype, grain_, produce); }
 
     // The same for a generator of floats, in parts that stay in the cache.
     void generate(const Piece& piece, const std::function<void(Span<float>)>& produce);
 
     DeviceBuffer finish();
-
-    static constexpr int64_t kLargestGrain = 1 << 19;
 
 private:
     enum class Route { InPlace, Bulk, Stream };
@@ -77,6 +75,7 @@ private:
     };
 
     static Route choose_route(Device& device, int64_t bytes, const TransferSettings& settings);
+    void write(const Piece& piece, DType dtype, int64_t grain, const Producer& produce);
     Array reserve(int64_t offset, int64_t count);
     Array slot_of(int thread);
     void send(int thread);
@@ -84,6 +83,7 @@ private:
     Device& device_;
     DType dtype_;
     int64_t bytes_;
+    int64_t grain_, slot_elements_;
     Route route_;
     Progress progress_;
     DeviceBuffer destination_;
@@ -92,9 +92,25 @@ private:
     std::shared_future<void> allocated_;
 };
 
-// Hands every piece of a device array to `consume` in `dtype`, from several threads and in no order.
-using Consumer = std::function<void(const Array& values, int64_t first_index)>;
-void download(Device& device, const ParameterLayout& layout, const Array& source, DType dtype, const std::string& what,
-              const Consumer& consume);
+// Reads an array that is in device order back in global index order, a part at a time.
+class Download {
+public:
+    // `device` is null if `source` is a copy on the host. A part is at most `most` elements, and comes in `dtype`.
+    Download(Device* device, const ParameterLayout& layout, const Array& source, DType dtype, int64_t most);
+
+    const ParameterLayout& layout() const { return layout_; }
+    DType dtype() const { return dtype_; }
+
+    // The result lasts until the next call.
+    Array read(int64_t first_index, int64_t count);
+
+private:
+    const ParameterLayout& layout_;
+    Array source_;
+    DType dtype_;
+    std::optional<StagingBuffer> staging_;
+    std::optional<CopyLane> copy_;
+    std::vector<std::byte> gathered_;
+};
 
 }  // namespace llmc

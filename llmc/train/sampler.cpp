@@ -50,16 +50,19 @@ std::string PrintableText::add(std::string_view bytes) {
 
 void print_sample(const NextLogits& next_logits, const Tokenizer& tokenizer, int64_t length, int64_t window) {
     Coins coins(kSampleSeed);
-    PrintableText printable;
+    PrintableText text;
     std::vector<int32_t> context{tokenizer.end_of_text()};
-    printf("generating:\n---\n");
+    // The frame closes even if the run is stopped in the middle.
+    struct Frame {
+        Frame() { printf("generating:\n---\n"); }
+        ~Frame() { printf("\n---\n"); }
+    } const frame;
     for (int64_t drawn = 1; drawn < length; drawn++) {
         context.push_back(draw_token(next_logits(context), coins.next()));
-        fputs(printable.add(tokenizer.decode(context.back())).c_str(), stdout);
+        fputs(text.add(tokenizer.decode(context.back())).c_str(), stdout);
         fflush(stdout);
         if (int64_t(context.size()) > window) context.erase(context.begin());
     }
-    printf("\n---\n");
 }
 
 }  // namespace llmc

@@ -7,17 +7,15 @@
 
 namespace llmc {
 
-// The z-score of each value among the latest 128, itself included; NaN for the first 128.
-class OutlierDetector {
-public:
+// All that the guard remembers, and a checkpoint keeps.
+struct GuardHistory {
     static constexpr size_t kWindow = 128;
 
-    double add(double value);
-
-private:
-    std::vector<double> window_;
+    std::vector<float> losses, norms;  // the latest finite ones
+    int64_t non_finite_steps = 0;      // in a row
 };
 
+// A z-score is among the latest 128 values, itself included; NaN for the first 128.
 struct Verdict {
     double loss_z = NAN, norm_z = NAN;
     std::string reason_to_skip;
@@ -31,23 +29,22 @@ public:
     static constexpr int64_t kPatience = 5;
 
     // A threshold of 0 is off.
-    UpdateGuard(double loss_threshold, double norm_threshold)
-        : loss_threshold_(loss_threshold), norm_threshold_(norm_threshold) {}
+    UpdateGuard(double loss_threshold, double norm_threshold, GuardHistory& history)
+        : loss_threshold_(loss_threshold), norm_threshold_(norm_threshold), history_(history) {}
 
     Verdict judge(float loss, float norm);
 
     // The last update has no later step to show whether it was sound.
-    void observe_final_loss(double loss) { non_finite_steps_ += int64_t(!std::isfinite(loss)); }
+    void observe_final_loss(double loss) { history_.non_finite_steps += int64_t(!std::isfinite(loss)); }
 
     // False while the latest step had a non-finite loss or norm.
-    bool healthy() const { return non_finite_steps_ == 0; }
-    bool diverged() const { return non_finite_steps_ >= kPatience; }
+    bool healthy() const { return history_.non_finite_steps == 0; }
+    bool diverged() const { return history_.non_finite_steps >= kPatience; }
     void require_healthy(int64_t step) const;
 
 private:
     double loss_threshold_, norm_threshold_;
-    OutlierDetector losses_, norms_;
-    int64_t non_finite_steps_ = 0;
+    GuardHistory& history_;
 };
 
 }  // namespace llmc

@@ -141,5 +141,28 @@ def to_bf16(values):
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
 
 
+def with_faults(**settings):
+    """The environment that loads dev/test/faulty_io.cpp into the plain CPU build."""
+    return {
+        "LD_PRELOAD": str(ROOT / "build/faulty_io.so"),
+        **{f"FAULT_{k.upper()}": str(v) for k, v in settings.items()},
+    }
+
+
+def outcome(folder):
+    """What must not depend on whether a run was ever stopped: its last model, and its log."""
+    return max(Path(folder).glob("model_*.bin")).read_bytes(), Path(folder, "main.log").read_text()
+
+
+def done_steps(folder):
+    return sorted(int(path.name[5:]) for path in Path(folder).glob("DONE_????????"))
+
+
+def flip_bit(path, offset):
+    data = bytearray(Path(path).read_bytes())
+    data[offset] ^= 1
+    Path(path).write_bytes(data)
+
+
 def saved_steps(folder):
     return sorted(int(path.stem[6:]) for path in Path(folder).glob("model_*.bin"))

@@ -68,7 +68,8 @@ def test_whole_numbers_may_have_an_exponent():
         ("-e gpt2:l2,c60,h3", ["head size", "20"]),
         ("-e gpt2:l2,c256,h1", ["head size", "256"]),
         ("-e gpt2:l99999999999999999999,c64,h2", ["layers"]),
-        ("-y 1 -o run", ["-y 1"]),
+        ("-y 1", ["-y 1 needs -o"]),
+        ("-y 1 -o run --init-only", ["--init-only", "-y 1"]),
         ("-pn 2", ["-pn 2", "one process"]),
     ],
 )

@@ -1,5 +1,4 @@
 import resource
-import signal
 from pathlib import Path
 
 from harness import QUICK, read_until, refused, saved_steps, start, train
@@ -52,10 +51,32 @@ def test_a_file_in_the_folders_place():
 
 def test_failed_saves_do_not_stop_training_but_fail_the_run():
     def small_disk():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
     run = train(f"{QUICK} -o run -n 1", status=1, preexec_fn=small_disk)
     assert len(run.losses) == 3
-    assert run.err.count("was not saved") >= 2
-    assert list(contents("run")) == ["main.log"]
+    assert run.err.count("was not saved") == 2
+    assert saved_steps("run") == []
+
+
+def test_a_run_may_start_from_its_folders_initial_model():
+    train(f"{QUICK} --init-only -o run")
+    for resume in (0, 1):
+        train(f"{QUICK} -e run/model_00000000.bin -o run -y {resume}")
+    assert saved_steps("run") == [0, 3]
+
+
+def test_a_folder_as_the_model_means_its_newest():
+    run = train(f"{QUICK} -o run -n 1")
+    assert train(f"{QUICK} -e run -x 0").val_losses == run.val_losses[-1:]
+    Path("run/state_00000003_00000.bin").unlink()
+    assert train(f"{QUICK} -e run/ -x 0").val_losses == run.val_losses[-1:]
+    Path("empty").mkdir()
+    refused(f"{QUICK} -e empty", "'empty' holds no model")
+
+
+def test_a_small_disk_is_noted_at_the_start():
+    with start(f"{QUICK} -x 2e9 -n 1 -o run") as run:
+        read_until(run.stderr, "may fill up")
+        run.kill()
+    assert "may fill up" not in train(f"{QUICK} -n 1 -o run").err

@@ -1,7 +1,9 @@
 #include "llmc/base/host.h"
 
 #include "dev/test/unit/scratch.h"
+#include "llmc/base/numeric.h"
 #include "llmc/base/parallel.h"
+#include "llmc/base/progress.h"
 
 namespace llmc {
 namespace {
@@ -43,6 +45,14 @@ TEST_F(HostTest, AtomicFileAppearsOnlyWhenCommitted) {
     output.file().append("new");
     output.commit();
     EXPECT_EQ(File::open_to_read(path).read_prefix(99), "new");
+}
+
+TEST(Progress, SaysHowFarHowFastAndHowLong) {
+    EXPECT_EQ(Progress::line("loading", 3 * kGiB, 12 * kGiB, 2, 0),
+              "loading 25% 3.00 GiB of 12.00 GiB, 1.50 GiB/s, 6 s left");
+    EXPECT_EQ(Progress::line("saving", kMiB, 2 * kMiB, 1, 70),
+              "saving [########........] 50% 1.0 MiB of 2.0 MiB, 1.0 MiB/s, 1 s left");
+    EXPECT_EQ(Progress::line("saving", 0, 0, 0, 0), "saving 0% 0.0 KiB of 0.0 KiB");
 }
 
 TEST(ParallelFor, PassesAnErrorOn) {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "dev/test/unit/scratch.h"
 #include "llmc/model/model_file.h"
 
@@ -30,7 +32,7 @@ TEST(Descriptors, HaveLlmcsParameterCounts) {
 TEST(Layout, PiecesCoverAFileInOrderPastTwoToThe32) {
     const ParameterLayout layout(parse_descriptor("d72"));
     int64_t next = 0;
-    for (const Piece& piece : layout.pieces(1 << 22)) {
+    for (const Piece& piece : layout.pieces(0, layout.parameter_count())) {
         ASSERT_EQ(piece.first_index(), next);
         next += piece.count();
     }
@@ -56,17 +58,19 @@ TEST(Layout, SlicesAreAlignedAndDoNotOverlapOnTheDevice) {
 TEST_F(ScratchTest, ModelFileIsReadPastTwoToThe32AndNoticesShrinking) {
     constexpr int64_t kCount = 7316887680;
     const File file = sparse("d72.bin", {20240326, 5, 1024, 50257, 72, 30, 2880, 50304}, kHeaderBytes + 2 * kCount);
-    const bf16 last = round_to<bf16>(2.5F);
+    const bf16 last = round_to<bf16>(INFINITY);
     file.write_at(kHeaderBytes + 2 * (kCount - 1), &last, 2);
     const ModelFile model(file.path());
-    bf16 got[2] = {};
-    const Array values{reinterpret_cast<std::byte*>(got), DType::BF16, 2};
-    model.read(values, kCount - 2);
-    EXPECT_EQ(to_float(got[1]), 2.5F);
+    const ParameterLayout layout(model.config);
+    StoredRange tail = model.weights;
+    tail.count = 5000;
+    tail.first_index = kCount - tail.count;
+    tail.offset += 2 * tail.first_index;
+    EXPECT_TRUE(fails_with("NaN or infinity at ln_f.bias[2879]", [&] { verify_stored(layout, {tail}); }));
 
-    ASSERT_EQ(truncate(file.path().c_str(), 5000), 0);
+    file.truncate(5000);
     EXPECT_TRUE(
-        fails_with("shrank while it was being read: it has 5000 bytes", [&] { model.read(values, kCount - 2); }));
+        fails_with("shrank while it was being read: it has 5000 bytes", [&] { verify_stored(layout, {tail}); }));
 }
 
 }  // namespace

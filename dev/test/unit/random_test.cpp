@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "dev/test/serial_init.h"
+#include "llmc/base/checksum.h"
 #include "llmc/random/jump_ahead.h"
 #include "llmc/random/normal.h"
 #include "llmc/random/rounding.h"
@@ -53,6 +54,16 @@ TEST(Normals, MatchLibmAtAnyLengthAndLeaveTheStreamInStep) {
         const uint32_t next = standard();
         EXPECT_EQ(ours.next(), next);
         EXPECT_EQ(Mt19937Stream(42).at(draws_for_normals(count)).next(), next);
+    }
+}
+
+TEST(Normals, HaveTheSameBitsOnEveryInstructionSet) {
+    for (int simd = 0; simd <= int(widest_simd()); simd++) {
+        std::vector<float> values(1000008);
+        Mt19937 rng(42);
+        fill_normal({values.data(), {int64_t(values.size())}}, rng, 0.02F, Simd(simd));
+        // One value for every machine and release: a seed's weights are part of the interface.
+        EXPECT_EQ(Checksum().add(values.data(), int64_t(4 * values.size())).value(), 13145267694071813292U) << simd;
     }
 }
 

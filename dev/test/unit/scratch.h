@@ -28,7 +28,7 @@ protected:
     File sparse(const std::string& name, const BinHeader& header, int64_t bytes) const {
         File file = File::create(folder + "/" + name);
         file.write_at(0, header.data(), kHeaderBytes);
-        EXPECT_EQ(truncate(file.path().c_str(), bytes), 0);
+        file.truncate(bytes);
         return file;
     }
 

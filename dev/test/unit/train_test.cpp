@@ -1,7 +1,8 @@
 #include <gtest/gtest.h>
 
+#include "llmc/checkpoint/run_folder.h"
 #include "llmc/train/mfu.h"
-#include "llmc/train/run_folder.h"
+#include "llmc/train/run_log.h"
 #include "llmc/train/sampler.h"
 #include "llmc/train/schedule.h"
 #include "llmc/train/update_guard.h"
@@ -25,15 +26,20 @@ TEST(Schedule, FourKinds) {
 }
 
 TEST(UpdateGuard, SkipsOutliersOnceItsWindowIsFull) {
-    UpdateGuard guard(5, 5);
+    GuardHistory history;
+    UpdateGuard guard(5, 5, history);
+    const auto would_judge = [&](float loss, float norm) {
+        GuardHistory copy = history;
+        return UpdateGuard(5, 5, copy).judge(loss, norm);
+    };
     for (int i = 0; i < 128; i++) {
         const Verdict verdict = guard.judge(3, 1);
         ASSERT_TRUE(verdict.apply() && std::isnan(verdict.loss_z));
     }
     EXPECT_EQ(guard.judge(3, 1).loss_z, 0);
-    EXPECT_EQ(UpdateGuard(guard).judge(4, 9).reason_to_skip, "loss z-score of 11.269428");
-    EXPECT_EQ(UpdateGuard(guard).judge(3, 9).reason_to_skip, "grad z-score of 11.269428");
-    EXPECT_TRUE(UpdateGuard(guard).judge(2, 0).apply());
+    EXPECT_EQ(would_judge(4, 9).reason_to_skip, "loss z-score of 11.269428");
+    EXPECT_EQ(would_judge(3, 9).reason_to_skip, "grad z-score of 11.269428");
+    EXPECT_TRUE(would_judge(2, 0).apply());
 
     // A NaN is skipped, and leaves the detectors working.
     EXPECT_EQ(guard.judge(NAN, 1).reason_to_skip, "non-finite loss");
@@ -85,6 +91,30 @@ TEST(Retention, KeepsRecentAndMilestoneSteps) {
     EXPECT_EQ((Retention{10, 2, 20}.expired({10, 20, 30, 40, 50})), (Steps{30, 10}));
     EXPECT_EQ((Retention{10, 1, 0}.expired({10, 13, 20, 25})), (Steps{13, 10}));
     EXPECT_EQ((Retention{0, 2, 0}.expired({3, 7, 11})), Steps{3});
+}
+
+TEST(Retention, CountsWhatTheDiskMustHold) {
+    EXPECT_EQ((Retention{0, 0, 0}.most_at_once(0, 100)), 1);
+    EXPECT_EQ((Retention{10, 0, 0}.most_at_once(0, 100)), 10);
+    EXPECT_EQ((Retention{10, 3, 0}.most_at_once(0, 100)), 4);
+    EXPECT_EQ((Retention{10, 3, 40}.most_at_once(0, 100)), 6);
+}
+
+TEST(RunFolder, KnowsOnlyItsOwnNames) {
+    EXPECT_EQ(step_in_name("model_00000012.bin"), 12);
+    EXPECT_EQ(step_in_name("state_123456789_00007.bin.partial"), 123456789);
+    for (const char* name : {"model_12.bin", "model_00000012.bin.backup", "DONE_", "DONE_-0000001", "main.log"}) {
+        EXPECT_EQ(step_in_name(name), std::nullopt) << name;
+    }
+}
+
+TEST(RunLog, IsCutBackToTheCheckpoint) {
+    const std::string start = "s:0 tel:5\ns:0 trl:5\n", log = start + "s:1 tel:4\ns:1 eval:0.2\ns:1 trl:4\ns:2 t";
+    EXPECT_EQ(log_up_to(log, 1, false), start);
+    EXPECT_EQ(log_up_to(log, 1, true), start + "s:1 tel:4\ns:1 eval:0.2\n");
+    EXPECT_EQ(log_up_to(log, 2, true) + "s:2 t", log);
+    EXPECT_EQ(log_up_to("a note\ns:0 trl:5\ns:1 trl:9\ns:2 trl:9\ns:1 trl:4\n", 3, true),
+              "a note\ns:0 trl:5\ns:1 trl:4\n");
 }
 
 }  // namespace

@@ -1,0 +1,102 @@
+#include "llmc/checkpoint/checkpoint.h"
+
+#include <algorithm>
+
+namespace llmc {
+namespace {
+
+ModelFile open_model(const std::string& path) {
+    if (!exists(path)) fail("'%s' is missing; restore it from a copy", path.c_str());
+    return ModelFile(path);
+}
+
+StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const ModelFile& model) {
+    const std::string path = folder.state_path(step, rank);
+    File file = File::open_to_read(path);
+    StateFile state = has_magic(file, Magic::LlmcState) ? read_llmc_state(std::move(file), model.config)
+                                                        : read_state(std::move(file));
+    if (state.record.step != step || state.rank != rank) {
+        fail("'%s' holds step %ld of rank %ld; give it its own name back", path.c_str(), state.record.step, state.rank);
+    }
+    const bool same_shape =
+        state.config.descriptor() == model.config.descriptor() && state.config.Vp == model.config.Vp;
+    if (!same_shape || (state.model && state.model->header != checksum_of(model.header))) {
+        fail(
+            "'%s' is damaged, or does not belong with '%s': its header does not match the checksum; restore it from a "
+            "copy",
+            model.path().c_str(), path.c_str());
+    }
+    return state;
+}
+
+bool covers_exactly(StoredArray& array, int64_t total) {
+    std::sort(array.begin(), array.end(), [](const auto& a, const auto& b) { return a.first_index < b.first_index; });
+    int64_t next = 0;
+    for (const StoredRange& range : array) {
+        if (range.first_index != next || range.dtype != array[0].dtype) return false;
+        next += range.count;
+    }
+    return next == total;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const RunFolder& folder, int64_t step)
+    : model(open_model(folder.model_path(step))), state(open_state(folder, step, 0, model)) {
+    if (state.model) model.weights.checksums = state.model->blocks;
+    model_weights = {model.weights};
+    for (int64_t rank = 1; rank < state.ranks; rank++) {
+        const StateFile other = open_state(folder, step, rank, model);
+        if (other.from_llmc() || other.model->blocks != state.model->blocks) {
+            fail("'%s' is from another run than rank 0's state; restore it from a copy",
+                 folder.state_path(step, rank).c_str());
+        }
+        for (const auto& [name, ranges] : other.arrays) {
+            state.arrays[name].insert(state.arrays[name].end(), ranges.begin(), ranges.end());
+        }
+    }
+    for (const char* required : {kFirstMoments, kSecondMoments}) state.arrays[required];
+    for (auto& [name, array] : state.arrays) {
+        if (covers_exactly(array, model.weights.count)) continue;
+        fail("'%s' and the other ranks' files do not hold the array '%s' exactly once; restore them from a copy",
+             folder.state_path(step, 0).c_str(), name.c_str());
+    }
+}
+
+const StoredArray& Checkpoint::exact_weights() const {
+    for (const char* name : {kMasterWeights, kWorkingWeights}) {
+        if (state.arrays.count(name)) return state.arrays.at(name);
+    }
+    return model_weights;
+}
+
+const StoredArray& Checkpoint::working_weights(DType precision) const {
+    const StoredArray& as_run = state.arrays.count(kWorkingWeights) ? state.arrays.at(kWorkingWeights) : model_weights;
+    return as_run[0].dtype == precision ? as_run : exact_weights();
+}
+
+void Checkpoint::verify() const {
+    StoredArray everything = model_weights;
+    for (const auto& named : state.arrays)
+        everything.insert(everything.end(), named.second.begin(), named.second.end());
+    verify_stored(ParameterLayout(model.config), everything);
+}
+
+ModelFile newest_model(const RunFolder& folder) {
+    const RunFolder::Contents contents = folder.contents();
+    if (!contents.complete.empty()) {
+        const int64_t step = contents.complete.back();
+        // People delete state files to save space, and the model is good without them.
+        return exists(folder.state_path(step, 0)) &&
+                       has_magic(File::open_to_read(folder.state_path(step, 0)), Magic::State)
+                   ? Checkpoint(folder, step).model
+                   : open_model(folder.model_path(step));
+    }
+    if (contents.models.empty()) {
+        fail("the folder '%s' holds no model_NNNNNNNN.bin; give -e a run's folder, a model file or a descriptor",
+             folder.path().c_str());
+    }
+    return ModelFile(folder.model_path(contents.models.back()));
+}
+
+}  // namespace llmc

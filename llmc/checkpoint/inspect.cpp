@@ -1,0 +1,147 @@
+#include "llmc/checkpoint/inspect.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "llmc/checkpoint/checkpoint.h"
+#include "llmc/data/tokenizer.h"
+
+namespace llmc {
+namespace {
+
+void row(const char* name, const std::string& value) { printf("%-12s %s\n", name, printable(value).c_str()); }
+
+void describe_shape(const GPT2Config& config) {
+    row("shape", strprintf("%s, padded vocabulary %ld", config.descriptor().c_str(), config.Vp));
+    row("parameters", std::to_string(ParameterLayout(config).parameter_count()));
+}
+
+void describe_state(const StateFile& state) {
+    const RunRecord& record = state.record;
+    describe_shape(state.config);
+    row("step", std::to_string(record.step));
+    for (const auto& [name, array] : state.arrays) {
+        int64_t bytes = 0;
+        for (const StoredRange& range : array) bytes += range.bytes();
+        row("array", strprintf("%s, %s, %s", name.c_str(), name_of(array[0].dtype), format_bytes(bytes).c_str()));
+    }
+    if (state.from_llmc()) return row("format", "llm.c's, which records no settings");
+    row("ranks", std::to_string(state.ranks));
+    row("machine", record.machine);
+    row("data order",
+        strprintf("%zu shards, seed %ld, B %ld, T %ld, %ld ranks, since step %ld", record.shards.size(),
+                  record.order.seed, record.order.B, record.order.T, record.order.ranks, record.order.first_step));
+    for (const std::string& setting : record.settings) row("setting", setting);
+}
+
+const char* verdict(bool has_checksums) { return has_checksums ? "checksums match" : "finite; there are no checksums"; }
+
+std::optional<int64_t> step_of(const std::string& path) { return step_in_name(path.substr(path.rfind('/') + 1)); }
+
+void inspect_model(const std::string& path) {
+    ModelFile model(path);
+    row("kind", strprintf("model, %s", name_of(model.weights.dtype)));
+    describe_shape(model.config);
+    const RunFolder folder(folder_of(path));
+    if (const auto step = step_of(path)) {
+        row("step", std::to_string(*step));
+        const std::string state = folder.state_path(*step, 0);
+        if (exists(state) && has_magic(File::open_to_read(state), Magic::State))
+            model = Checkpoint(folder, *step).model;
+    }
+    verify_stored(ParameterLayout(model.config), {model.weights});
+    row("content", verdict(!model.weights.checksums.empty()));
+}
+
+void inspect_state(File file) {
+    row("kind", "training state");
+    const std::string path = file.path();
+    const auto read_with_model = [&] {
+        const auto step = step_of(path);
+        if (!step)
+            fail("'%s' is llm.c's state, which has no shape; keep it beside its model, under its own name",
+                 path.c_str());
+        return Checkpoint(RunFolder(folder_of(path)), *step).state;
+    };
+    const StateFile state = has_magic(file, Magic::State) ? read_state(std::move(file)) : read_with_model();
+    describe_state(state);
+    for (const auto& named : state.arrays) verify_stored(ParameterLayout(state.config), named.second);
+    row("content", verdict(!state.from_llmc()));
+}
+
+void inspect_shard(const std::string& path) {
+    constexpr int64_t kChunk = 1 << 20, kAnyVocabulary = 1 << 16;
+    Corpus corpus("inspect", path, kAnyVocabulary);
+    row("kind", "token shard");
+    row("tokens", std::to_string(corpus.tokens()));
+    std::vector<int32_t> tokens;
+    int32_t largest = 0;
+    for (int64_t first = 0; first < corpus.tokens(); first += kChunk) {
+        tokens.resize(std::min(kChunk, corpus.tokens() - first));
+        corpus.read(0, first, int64_t(tokens.size()), tokens.data());
+        largest = std::max(largest, *std::max_element(tokens.begin(), tokens.end()));
+    }
+    row("largest id", std::to_string(largest));
+}
+
+void inspect_tokenizer(const std::string& path) {
+    const Tokenizer tokenizer = Tokenizer::for_model(path, kMaxVocabulary);
+    row("kind", "tokenizer");
+    row("tokens", std::to_string(tokenizer.size()));
+    row("end of text", std::to_string(tokenizer.end_of_text()));
+}
+
+void inspect_folder(const RunFolder& folder) {
+    const RunFolder::Contents contents = folder.contents();
+    if (contents.complete.empty() && contents.models.empty()) {
+        fail("the folder '%s' holds no checkpoint; name a run's folder, or a file", folder.path().c_str());
+    }
+    row("kind", "run folder");
+    std::optional<StateFile> newest;
+    int damaged = 0;
+    const auto check = [&](const char* kind, int64_t step, const std::function<std::string()>& verify) {
+        std::string result;
+        try {
+            result = verify();
+        } catch (const Error& error) {
+            result = std::string("DAMAGED: ") + error.what();
+            damaged++;
+        }
+        row(kind, strprintf("step %ld: %s", step, result.c_str()));
+    };
+    for (const int64_t step : contents.complete) {
+        check("checkpoint", step, [&] {
+            const Checkpoint checkpoint(folder, step);
+            checkpoint.verify();
+            newest = checkpoint.state;
+            return strprintf("model of %s, %s", format_bytes(checkpoint.model.weights.bytes()).c_str(),
+                             verdict(!newest->from_llmc()));
+        });
+    }
+    for (const int64_t step : contents.unmarked) {
+        check("no DONE file", step, [&] {
+            const ModelFile model(folder.model_path(step));
+            verify_stored(ParameterLayout(model.config), {model.weights});
+            return model.config.descriptor() + ", " + verdict(false);
+        });
+    }
+    for (const int64_t step : contents.interrupted) row("unfinished", strprintf("step %ld", step));
+    if (newest) describe_state(*newest);
+    if (damaged > 0) fail("'%s' has %d damaged checkpoints; -y 1 passes over them", folder.path().c_str(), damaged);
+}
+
+}  // namespace
+
+void inspect(const std::string& path) {
+    if (is_folder(path)) return inspect_folder(RunFolder(path));
+    File file = File::open_to_read(path);
+    row("size", strprintf("%ld bytes", file.size()));
+    if (has_magic(file, Magic::Model)) return inspect_model(path);
+    if (has_magic(file, Magic::State) || has_magic(file, Magic::LlmcState)) return inspect_state(std::move(file));
+    if (has_magic(file, Magic::Shard)) return inspect_shard(path);
+    if (has_magic(file, Magic::Tokenizer)) return inspect_tokenizer(path);
+    fail("'%s' is %s; inspect takes a model, a state, a shard, a tokenizer or a run's folder", path.c_str(),
+         describe_kind(file).c_str());
+}
+
+}  // namespace llmc

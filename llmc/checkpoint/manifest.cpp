@@ -1,0 +1,77 @@
+#include "llmc/checkpoint/manifest.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+namespace {
+
+constexpr size_t kWordDigits = 16;
+
+template <class T>
+bool parse_all(std::string_view text, T& value, int base) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value, base);
+    return error == std::errc() && end == text.data() + text.size();
+}
+
+}  // namespace
+
+Manifest::Manifest(const std::string& bytes, std::string path) : path_(std::move(path)) {
+    for (size_t at = 0; at < bytes.size();) {
+        const std::string entry = bytes.c_str() + at;
+        const size_t equals = entry.find('=');
+        if (equals == std::string::npos) refuse(entry.substr(0, 40));
+        add(entry.substr(0, equals), entry.substr(equals + 1));
+        at += entry.size() + 1;
+    }
+}
+
+std::string Manifest::bytes() const {
+    std::string bytes;
+    for (const auto& [key, value] : entries_) bytes.append(key).append("=").append(value).push_back('\0');
+    return bytes;
+}
+
+void Manifest::add_words(const std::string& key, const std::vector<uint64_t>& words) {
+    std::string digits;
+    for (const uint64_t word : words) digits += strprintf("%016lx", word);
+    add(key, digits);
+}
+
+std::vector<std::string> Manifest::all(const std::string& key) const {
+    std::vector<std::string> values;
+    for (const auto& entry : entries_) {
+        if (entry.first == key) values.push_back(entry.second);
+    }
+    return values;
+}
+
+const std::string& Manifest::text(const std::string& key) const {
+    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](const auto& e) { return e.first == key; });
+    if (found == entries_.end()) refuse(key);
+    return found->second;
+}
+
+int64_t Manifest::number(const std::string& key, int64_t least, int64_t most) const {
+    int64_t value = 0;
+    if (!parse_all(text(key), value, 10) || value < least || value > most) refuse(key);
+    return value;
+}
+
+std::vector<uint64_t> Manifest::words(const std::string& key) const {
+    const std::string_view digits = text(key);
+    if (digits.size() % kWordDigits != 0) refuse(key);
+    std::vector<uint64_t> words(digits.size() / kWordDigits);
+    for (size_t i = 0; i < words.size(); i++) {
+        if (!parse_all(digits.substr(i * kWordDigits, kWordDigits), words[i], 16)) refuse(key);
+    }
+    return words;
+}
+
+void Manifest::refuse(const std::string& key) const {
+    fail("'%s' has a missing or unusable entry '%s'; restore it from a copy", path_.c_str(), key.c_str());
+}
+
+}  // namespace llmc

@@ -1,0 +1,25 @@
+// What a checkpoint knows besides its arrays.
+#pragma once
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "llmc/data/loader.h"
+#include "llmc/train/update_guard.h"
+
+namespace llmc {
+
+struct RunRecord {
+    int64_t step = 0;        // steps completed
+    bool evaluated = false;  // whatever evaluation fell due at this step is in the log
+    GuardHistory guard;
+
+    std::vector<std::string> settings;  // as "--lr=0.003"
+    std::string working_folder;         // against which their paths were given
+    std::string machine;                // the device and the libraries
+
+    DataOrder order;
+    std::vector<uint64_t> shards;  // fingerprints, in the order's numbering
+};
+
+}  // namespace llmc

@@ -1,0 +1,71 @@
+// The folder that -o names: its lock, its file names, and which checkpoints it keeps.
+//
+// A checkpoint is complete once DONE_NNNNNNNN exists. While its files are being written or removed, that
+// marker has a temporary name. So after a crash, files with the temporary marker are known to be our own
+// leftovers, and files with no marker at all are somebody's that we must not touch.
+#pragma once
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "llmc/base/file.h"
+
+namespace llmc {
+
+struct Retention {
+    int64_t interval = 0;    // -n
+    int64_t keep = 0;        // -nk; 0 keeps all
+    int64_t milestones = 0;  // -nm
+
+    // A checkpoint off the -n grid, such as the last one, never displaces one on it.
+    std::vector<int64_t> expired(const std::vector<int64_t>& ascending_steps) const;
+
+    // The most that exist at once while a run goes from `step` to `last_step`, besides those it finds.
+    int64_t most_at_once(int64_t step, int64_t last_step) const;
+};
+
+// The step in a name such as model_00000012.bin, state_00000012_00000.bin or DONE_00000012.
+std::optional<int64_t> step_in_name(const std::string& name);
+
+class RunFolder {
+public:
+    explicit RunFolder(std::string path) : path_(std::move(path)) {}
+
+    // Makes the folder, and fails if another run holds it.
+    void lock();
+
+    const std::string& path() const { return path_; }
+    std::string log_path() const { return path_ + "/main.log"; }
+    std::string model_path(int64_t step) const;
+    std::string state_path(int64_t step, int64_t rank) const;
+
+    // Steps, ascending.
+    struct Contents {
+        std::vector<int64_t> complete, interrupted, unmarked;
+        std::vector<int64_t> models;  // of all three kinds
+    };
+    Contents contents() const;
+
+    void begin(int64_t step) const;
+    void sync_logs() const;
+    void commit(int64_t step) const;
+    void remove(int64_t step) const;
+
+    // Also removes interrupted checkpoints that are older than a complete one.
+    void prune(const Retention& retention) const;
+    void remove_temporary_files() const;
+
+    // Moves these steps' files, and any others named, into a new subfolder PREFIX_N, whose path it returns.
+    std::string set_aside(const std::vector<int64_t>& steps, const char* prefix,
+                          const std::vector<std::string>& others = {}) const;
+
+private:
+    std::string done_path(int64_t step) const;
+    std::vector<std::string> files_of(int64_t step) const;
+
+    std::string path_;
+    std::optional<File> lock_;
+};
+
+}  // namespace llmc

@@ -1,0 +1,184 @@
+#include "llmc/checkpoint/state_file.h"
+
+#include "llmc/base/checksum.h"
+#include "llmc/checkpoint/manifest.h"
+
+namespace llmc {
+namespace {
+
+constexpr int32_t kStateVersion = 1;
+constexpr int64_t kMostManifestBytes = 256 * kMiB, kMostCount = 2000000000, kMostRanks = 99999, kMostRanges = 1 << 20;
+
+// How the header begins. This much stays in every version, so that damage is never taken for a newer format.
+struct Preamble {
+    int32_t magic, version;
+    int64_t manifest_offset, manifest_bytes;
+    uint64_t checksum;  // of the header with this field 0, then the manifest
+};
+
+BinHeader with_preamble(BinHeader header, const Preamble& preamble) {
+    memcpy(header.data(), &preamble, sizeof preamble);
+    return header;
+}
+
+uint64_t seal(const BinHeader& header, Preamble preamble, const std::string& manifest) {
+    preamble.checksum = 0;
+    return Checksum()
+        .add(with_preamble(header, preamble).data(), kHeaderBytes)
+        .add(manifest.data(), int64_t(manifest.size()))
+        .value();
+}
+
+constexpr std::pair<const char*, int64_t GPT2Config::*> kShapeKeys[] = {
+    {"shape.layers", &GPT2Config::L},     {"shape.channels", &GPT2Config::C},
+    {"shape.heads", &GPT2Config::H},      {"shape.context", &GPT2Config::maxT},
+    {"shape.vocabulary", &GPT2Config::V}, {"shape.padded_vocabulary", &GPT2Config::Vp}};
+
+std::vector<uint64_t> bits_of(const std::vector<float>& values) {
+    std::vector<uint64_t> words(values.size());
+    for (size_t i = 0; i < words.size(); i++) words[i] = bit_cast<uint32_t>(values[i]);
+    return words;
+}
+
+std::vector<float> read_window(const Manifest& m, const char* key) {
+    std::vector<float> values;
+    for (const uint64_t word : m.words(key)) values.push_back(bit_cast<float>(uint32_t(word)));
+    if (values.size() > GuardHistory::kWindow) m.refuse(key);
+    return values;
+}
+
+void write_record(Manifest& m, const RunRecord& r) {
+    m.add("step", r.step);
+    m.add("evaluated", int64_t(r.evaluated));
+    m.add_words("guard.losses", bits_of(r.guard.losses));
+    m.add_words("guard.norms", bits_of(r.guard.norms));
+    m.add("guard.non_finite_steps", r.guard.non_finite_steps);
+    for (const std::string& setting : r.settings) m.add("setting", setting);
+    m.add("working_folder", r.working_folder);
+    m.add("machine", r.machine);
+    m.add("order.batch", r.order.B);
+    m.add("order.seq_len", r.order.T);
+    m.add("order.ranks", r.order.ranks);
+    m.add("order.seed", r.order.seed);
+    m.add("order.shuffle", int64_t(r.order.shuffle));
+    m.add("order.tokens_per_step", r.order.tokens_per_step);
+    m.add("order.first_step", r.order.first_step);
+    m.add_words("order.shards", r.shards);
+}
+
+RunRecord read_record(const Manifest& m) {
+    RunRecord r;
+    r.step = m.number("step", 0, kMostCount);
+    r.evaluated = m.number("evaluated", 0, 1) == 1;
+    r.guard = {read_window(m, "guard.losses"), read_window(m, "guard.norms"),
+               m.number("guard.non_finite_steps", 0, kMostCount)};
+    r.settings = m.all("setting");
+    r.working_folder = m.text("working_folder");
+    r.machine = m.text("machine");
+    DataOrder& order = r.order;
+    order.tokens_per_step = m.number("order.tokens_per_step", 1, kMostCount);
+    order.T = m.number("order.seq_len", 1, order.tokens_per_step);
+    order.B = m.number("order.batch", 1, order.tokens_per_step / order.T);
+    order.ranks = m.number("order.ranks", 1, std::min(order.tokens_per_step / order.T / order.B, kMostRanks));
+    order.seed = m.number("order.seed", 0, UINT32_MAX);
+    order.shuffle = m.number("order.shuffle", 0, 1) == 1;
+    order.first_step = m.number("order.first_step", 0, r.step);
+    r.shards = m.words("order.shards");
+    return r;
+}
+
+Manifest read_manifest(const File& file, int64_t& offset) {
+    const char* path = file.path().c_str();
+    const BinHeader header = read_header(file, Magic::State, "restore it from a copy");
+    Preamble preamble{};
+    memcpy(&preamble, header.data(), sizeof preamble);
+    offset = preamble.manifest_offset;
+    if (offset < kHeaderBytes || offset > INT64_MAX / 2 || preamble.manifest_bytes < 0 ||
+        preamble.manifest_bytes > kMostManifestBytes) {
+        fail("'%s' is damaged: its header places %ld bytes at offset %ld; restore it from a copy", path,
+             preamble.manifest_bytes, offset);
+    }
+    check_file_size(file, offset + preamble.manifest_bytes);
+    std::string bytes(preamble.manifest_bytes, '\0');
+    file.read_at(offset, bytes.data(), preamble.manifest_bytes);
+    if (seal(header, preamble, bytes) != preamble.checksum) {
+        fail("'%s' is damaged: its header and manifest do not match their checksum; restore it from a copy", path);
+    }
+    if (preamble.version != kStateVersion) {
+        throw NewerFormat(
+            strprintf("'%s' has state format version %d, and this release reads up to %d; use a newer release", path,
+                      preamble.version, kStateVersion));
+    }
+    return {bytes, file.path()};
+}
+
+}  // namespace
+
+StateFile read_state(File file) {
+    int64_t arrays_end = 0;
+    const Manifest m = read_manifest(file, arrays_end);
+    StateFile state;
+    state.ranks = m.number("ranks", 1, kMostRanks);
+    state.rank = m.number("rank", 0, state.ranks - 1);
+    for (const auto& [key, field] : kShapeKeys) state.config.*field = m.number(key, 1, INT32_MAX);
+    if (state.config.problem()) m.refuse("shape");
+    state.record = read_record(m);
+
+    const int64_t total = ParameterLayout(state.config).parameter_count();
+    const std::vector<uint64_t> header_checksum = m.words("model.header_checksum");
+    if (header_checksum.size() != 1) m.refuse("model.header_checksum");
+    state.model = {header_checksum[0], m.words("model.checksums")};
+    if (int64_t(state.model->blocks.size()) != ceil_div(total, kBlockElements)) m.refuse("model.checksums");
+
+    // Ranges follow each other without gaps, so that the checksums cover every byte.
+    const auto reader = std::make_shared<BlockReader>(std::move(file));
+    int64_t offset = kHeaderBytes;
+    for (int64_t i = 0, ranges = m.number("ranges", 0, kMostRanges); i < ranges; i++) {
+        const auto key = [&](const char* field) { return strprintf("range.%ld.%s", i, field); };
+        const DType dtype = m.text(key("dtype")) == name_of(DType::BF16) ? DType::BF16 : DType::FP32;
+        if (m.text(key("dtype")) != name_of(dtype)) m.refuse(key("dtype"));
+        const int64_t first = m.number(key("first_index"), 0, total - 1),
+                      count = m.number(key("count"), 1, total - first);
+        const StoredRange range{reader, offset, dtype, first, count, m.words(key("checksums"))};
+        if (int64_t(range.checksums.size()) != ceil_div(count, kBlockElements)) m.refuse(key("checksums"));
+        offset += range.bytes();
+        state.arrays[m.text(key("array"))].push_back(range);
+    }
+    if (offset != arrays_end) m.refuse("ranges");
+    return state;
+}
+
+void save_state(const std::string& path, const RunRecord& record, const ModelChecksums& model, Device* device,
+                const ParameterLayout& layout, const std::vector<NamedArray>& arrays, Progress* progress) {
+    Manifest m;
+    m.add("rank", 0);
+    m.add("ranks", 1);
+    for (const auto& [key, field] : kShapeKeys) m.add(key, layout.config().*field);
+    write_record(m, record);
+    m.add_words("model.header_checksum", {model.header});
+    m.add_words("model.checksums", model.blocks);
+    m.add("ranges", int64_t(arrays.size()));
+
+    AtomicFile output(path);
+    int64_t offset = kHeaderBytes;
+    for (size_t i = 0; i < arrays.size(); i++) {
+        const auto key = [&](const char* field) { return strprintf("range.%zu.%s", i, field); };
+        const DType dtype = arrays[i].values.dtype;
+        Download source(device, layout, arrays[i].values, dtype, kBlockElements);
+        m.add(key("array"), arrays[i].name);
+        m.add(key("dtype"), name_of(dtype));
+        m.add(key("first_index"), 0);
+        m.add(key("count"), layout.parameter_count());
+        m.add_words(key("checksums"), store(output.file(), offset, source, progress));
+        offset += layout.parameter_count() * size_of(dtype);
+    }
+
+    const std::string bytes = m.bytes();
+    Preamble preamble{int32_t(Magic::State), kStateVersion, offset, int64_t(bytes.size()), 0};
+    preamble.checksum = seal({}, preamble, bytes);
+    output.file().write_at(offset, bytes.data(), preamble.manifest_bytes);
+    output.file().write_at(0, with_preamble({}, preamble).data(), kHeaderBytes);
+    output.commit();
+}
+
+}  // namespace llmc

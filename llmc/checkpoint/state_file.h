@@ -1,0 +1,44 @@
+// One rank's training state: ours, which docs/checkpoints.md specifies, or llm.c's.
+#pragma once
+#include <map>
+#include <optional>
+#include <string>
+
+#include "llmc/checkpoint/record.h"
+#include "llmc/model/model_file.h"
+
+namespace llmc {
+
+// The names of the arrays. "weights" is there only if the model file has another precision than the run.
+constexpr const char *kFirstMoments = "m", *kSecondMoments = "v", *kMasterWeights = "master",
+                     *kWorkingWeights = "weights";
+
+// A good file from a later release. Going back to an older checkpoint would throw its work away.
+struct NewerFormat : Error {
+    using Error::Error;
+};
+
+struct StateFile {
+    int64_t rank = 0, ranks = 1;
+    GPT2Config config;
+    RunRecord record;
+    std::map<std::string, StoredArray> arrays;  // this rank's ranges of each
+    std::optional<ModelChecksums> model;        // absent from llm.c's files, as is all of the record but its step
+
+    bool from_llmc() const { return !model; }
+};
+
+// Each checks all but the arrays' content.
+StateFile read_state(File file);
+StateFile read_llmc_state(File file, const GPT2Config& config);
+
+struct NamedArray {
+    const char* name;
+    Array values;  // in device order
+};
+
+// Writes a one-rank state, whole and durable or not at all. `device` is null if the arrays are copies on the host.
+void save_state(const std::string& path, const RunRecord& record, const ModelChecksums& model, Device* device,
+                const ParameterLayout& layout, const std::vector<NamedArray>& arrays, Progress* progress);
+
+}  // namespace llmc

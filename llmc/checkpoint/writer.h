@@ -1,0 +1,63 @@
+// Writes a run's checkpoints and prunes old ones. Without a folder it does nothing.
+#pragma once
+#include <future>
+#include <optional>
+
+#include "llmc/checkpoint/run_folder.h"
+#include "llmc/checkpoint/state_file.h"
+
+namespace llmc {
+
+// What there is to save, on the device. `master` may be absent.
+struct TrainedArrays {
+    Array weights, master, m, v;
+};
+
+class CheckpointWriter {
+public:
+    struct Settings {
+        const RunFolder* folder;
+        DType model_dtype;
+        Retention retention;
+        TransferSettings transfer;
+        std::optional<int64_t> resumed_step;
+    };
+
+    CheckpointWriter(const Settings& settings, Device& device, const ParameterLayout& layout,
+                     const TrainedArrays& arrays);
+    ~CheckpointWriter() { wait(); }
+
+    void warn_if_disk_is_small(int64_t step, int64_t last_step) const;
+
+    // Returns once the arrays are copied to the host, if they fit there; else once they are written.
+    // A failure is only a notice, since a later save may succeed.
+    void save_in_background(const RunRecord& record);
+
+    // Returns once the checkpoint is durable, or fails.
+    void save_last(const RunRecord& record);
+
+    // Says that the weights have proved sound since the latest save, so older checkpoints may go.
+    void confirm();
+
+private:
+    void write(const RunRecord& record, Device* device, const std::vector<NamedArray>& arrays) const;
+    std::vector<NamedArray> take_snapshot();
+    void prune() const;
+    void wait();
+    int64_t file_bytes() const;
+
+    Settings settings_;
+    Device& device_;
+    const ParameterLayout& layout_;
+    std::vector<NamedArray> arrays_;  // the model file's source, then the state's arrays
+    std::optional<StagingBuffer> snapshot_;
+
+    // The worker sets these two; others touch them only when it is idle.
+    std::optional<int64_t> durable_step_;
+    bool prune_due_;
+
+    bool confirmed_ = false;
+    std::future<void> worker_;
+};
+
+}  // namespace llmc

@@ -1,0 +1,152 @@
+#include "llmc/cli/resume.h"
+
+#include <algorithm>
+
+namespace llmc {
+namespace {
+
+std::string escape_glob(const std::string& path) {
+    std::string escaped;
+    for (const char c : path)
+        escaped += std::string_view("*?[\\").find(c) == std::string::npos ? std::string{c} : std::string{'\\', c};
+    return escaped;
+}
+
+// A recorded path means what it meant then. If that is gone, the project has moved, and it is taken from here.
+void relocate(std::string& pattern, const std::string& folder) {
+    if (starts_with(pattern, "/") || folder == working_folder()) return;
+    for (const std::string& there : {folder + "/" + pattern, escape_glob(folder) + "/" + pattern}) {
+        if (expand_glob(there).empty()) continue;
+        pattern = there;
+        return;
+    }
+}
+
+// Starting afresh is right only if no save was ever finished here. Step 0 alone is what --init-only leaves.
+void require_nothing_to_lose(const RunFolder& folder, const RunFolder::Contents& contents) {
+    if (contents.complete.empty() && (contents.unmarked.empty() || contents.unmarked.back() == 0)) return;
+    fail(
+        "-y 1: '%s' has no good checkpoint, and nothing in it was changed; restore one from a copy, or start a new run "
+        "with -y 0, which sets the old files aside (-e can name one of its models)",
+        folder.path().c_str());
+}
+
+void name_partial_checkpoints(const RunFolder& folder, const RunFolder::Contents& contents) {
+    const int64_t newest = contents.complete.empty() ? 0 : contents.complete.back();
+    for (const auto* steps : {&contents.interrupted, &contents.unmarked}) {
+        for (const int64_t step : *steps) {
+            if (step > newest)
+                notice("passing over step %ld in '%s': it has no DONE_%08ld, so its save was not finished", step,
+                       folder.path().c_str(), step);
+        }
+    }
+}
+
+}  // namespace
+
+void with_job(const Options& flags, DType precision, const std::function<void(Job&)>& attempt) {
+    if (flags.resume && flags.output.empty()) fail_usage("-y 1 needs -o DIR, the folder of the run to go on with");
+    if (flags.resume && flags.init_only)
+        fail_usage("--init-only starts a model, and -y 1 goes on with one; leave one of them out");
+    std::optional<RunFolder> folder;
+    if (!flags.output.empty()) folder.emplace(flags.output);
+
+    if (flags.resume && exists(flags.output)) {
+        if (!flags.dry_run) folder->lock();
+        const RunFolder::Contents contents = folder->contents();
+        name_partial_checkpoints(*folder, contents);
+        std::vector<int64_t> damaged;
+        const auto pass_over = [&](int64_t step, const Error& error) {
+            notice("passing over the checkpoint of step %ld: %s", step, error.what());
+            damaged.push_back(step);
+        };
+        for (auto step = contents.complete.rbegin(); step != contents.complete.rend(); ++step) {
+            std::optional<Checkpoint> checkpoint;
+            try {
+                checkpoint.emplace(*folder, *step);
+            } catch (const NewerFormat&) {
+                throw;
+            } catch (const Error& error) {
+                pass_over(*step, error);
+                continue;
+            }
+            notice("resuming from step %ld of '%s'", *step, flags.output.c_str());
+            Job job(resumed_options(flags, checkpoint->state.record), precision, &*folder, &*checkpoint);
+            job.passed_over = damaged;
+            std::copy_if(contents.unmarked.begin(), contents.unmarked.end(), std::back_inserter(job.passed_over),
+                         [&](int64_t other) { return other > *step; });
+            try {
+                return attempt(job);
+            } catch (const DamagedFile& error) {
+                pass_over(*step, error);
+            }
+        }
+        require_nothing_to_lose(*folder, contents);
+    }
+    Job job(flags, precision, folder ? &*folder : nullptr, nullptr);
+    attempt(job);
+}
+
+Options resumed_options(const Options& flags, const RunRecord& record) {
+    if (record.settings.empty()) {
+        notice(
+            "this checkpoint is llm.c's and records no settings: give the flags of that run, above all -i, -b, -t and "
+            "-d");
+        return flags;
+    }
+    Options recorded = parse_options(record.settings);
+    // The two describe one choice, so either one, when given, replaces both.
+    if (flags.has("--master-weights")) reset_flag(recorded, "--state");
+    if (flags.state == "lean") reset_flag(recorded, "--master-weights");
+
+    Options merged = overlay(recorded, flags);
+    const std::pair<const char*, std::string*> paths[] = {
+        {"--train-data", &merged.train_data}, {"--val-data", &merged.val_data}, {"--tokenizer", &merged.tokenizer}};
+    for (const auto& [flag, path] : paths) {
+        if (!flags.has(flag) && !path->empty()) relocate(*path, record.working_folder);
+    }
+    return merged;
+}
+
+std::vector<std::string> settings_to_record(const Job& job, int64_t steps) {
+    Options settled = job.options;
+    settled.seq_len = job.shape.T;
+    settled.total_batch = job.tokens_per_step;
+    settled.steps = steps;
+    settled.given.insert({"--train-data", "--batch", "--seq-len", "--total-batch", "--steps"});
+    if (job.shape.state.is_lean()) {
+        settled.state = "lean";
+        settled.given.insert("--state");
+    }
+    return run_settings(settled);
+}
+
+DataOrder choose_data_order(const Job& job, Corpus& corpus) {
+    DataOrder order{job.shape.B, job.shape.T, 1, job.options.seed, !job.options.overfit, job.tokens_per_step, 0};
+    if (!job.resumed || job.resumed->state.from_llmc()) return order;
+
+    const RunRecord& record = job.resumed->state.record;
+    const DataOrder& old = record.order;
+    const char* change = nullptr;
+    if (old.T != order.T || old.tokens_per_step != order.tokens_per_step) change = "-t or -d";
+    if (old.shuffle != order.shuffle || parse_options(record.settings).seed != order.seed) change = "-a or --seed";
+    if (!corpus.arrange_as(record.shards)) change = "the training data";
+    if (!change) return old;
+
+    notice("%s changed, so a new data order begins at step %ld; the optimizer's state is kept", change, record.step);
+    order.first_step = record.step;
+    order.seed = uint32_t(order.seed + record.step);  // or the run's first batches would come again
+    return order;
+}
+
+bool nothing_left_to_do(const Job& job, int64_t steps) {
+    if (!job.resumed || job.options.dry_run || steps < 0) return false;
+    const RunRecord& record = job.resumed->state.record;
+    if (record.step < steps || (record.step == steps && !record.evaluated)) return false;
+    job.resumed->verify();
+    if (job.passed_over.empty() && record.guard.non_finite_steps == 0) job.folder->prune(job.retention);
+    notice("the run is finished: it is at step %ld of %ld; a larger -x extends it", record.step, steps);
+    return true;
+}
+
+}  // namespace llmc

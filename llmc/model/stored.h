@@ -1,0 +1,42 @@
+// An array of parameters as files hold it: in global index order, in blocks that each have a checksum.
+#pragma once
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "llmc/base/block_reader.h"
+#include "llmc/base/error.h"
+#include "llmc/model/transfer.h"
+
+namespace llmc {
+
+// Part of the checkpoint format.
+constexpr int64_t kBlockElements = 1 << 20;
+
+// A file's content is not what was written. An older checkpoint may still be good.
+struct DamagedFile : Error {
+    using Error::Error;
+};
+
+// Elements [first_index, first_index + count), from a byte offset of a file on.
+struct StoredRange {
+    std::shared_ptr<BlockReader> reader;
+    int64_t offset = 0;
+    DType dtype = DType::FP32;
+    int64_t first_index = 0, count = 0;
+    std::vector<uint64_t> checksums;  // one a block; none for llm.c's files
+
+    int64_t bytes() const { return count * size_of(dtype); }
+};
+
+// Ranges of one dtype that cover every parameter once.
+using StoredArray = std::vector<StoredRange>;
+
+// Each throws DamagedFile on a wrong checksum, on a value that is not finite, or if the file cannot be read.
+void load_stored(Upload& upload, const ParameterLayout& layout, const StoredArray& array);
+void verify_stored(const ParameterLayout& layout, const StoredArray& array);
+
+// Writes the whole array from `offset` on, and returns its blocks' checksums. Values that are not finite are refused.
+std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, Progress* progress);
+
+}  // namespace llmc

@@ -1,0 +1,17 @@
+// main.log across stops and resumes.
+#pragma once
+#include <cstdint>
+#include <string>
+
+#include "llmc/base/file.h"
+
+namespace llmc {
+
+// The log as it stood when `step` was saved: without later lines, a line cut short by a crash, or the
+// repeats that llm.c leaves when it resumes. That step's evaluation stays if it was complete.
+std::string log_up_to(const std::string& log, int64_t step, bool evaluated);
+
+// Opens the log to add to it, cut back in that way.
+File reopen_log(const std::string& path, int64_t step, bool evaluated);
+
+}  // namespace llmc
