@@ -1,0 +1,5 @@
+import sys
+
+from gpt2tool.cli import main
+
+sys.exit(main())

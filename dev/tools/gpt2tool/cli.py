@@ -1,0 +1,141 @@
+"""The command line. A command's module is imported only when it runs, so --help is instant."""
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from types import FrameType
+
+from gpt2tool import __version__
+from gpt2tool.errors import ToolError
+from gpt2tool.prepare.catalogue import NAMED_SETS, SAMPLES
+
+DTYPES = ("fp32", "bf16")
+TOKENIZER_FORMS = "a tokenizer.json, a gpt2_tokenizer.bin, a folder, a Hugging Face name, or `bytes`"
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            value = Decimal(text)
+            if least <= value <= most and value == int(value):
+                return int(value)
+        except InvalidOperation:
+            pass
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {least} to {most}")
+
+    return parse
+
+
+def file_stem(text: str) -> str:
+    if not text or "/" in text:
+        raise argparse.ArgumentTypeError(f"'{text}' cannot start a file's name; the folder belongs in -o")
+    return text
+
+
+def text_encoding(text: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a text encoding, such as cp1252 or shift_jis") from None
+    return text
+
+
+def add_prepare(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("inputs", nargs="+", metavar="INPUT", help=f"files and folders, or one of: {', '.join(NAMED_SETS)}")
+    add("-o", "--output", type=Path, metavar="DIR", help="folder for the shards [a named set's, under dev/data]")
+    add("--tokenizer", help=f"{TOKENIZER_FORMS} [gpt2_tokenizer.bin if it is here, else GPT-2's]")
+    add("--val-tokens", type=whole_number(0), metavar="N", help="the first N validate [a tenth, up to 2097152]")
+    add("--shard-tokens", type=whole_number(1), metavar="N", help="tokens in a training shard [1e8]")
+    add = parser.add_argument_group("your own files").add_argument
+    add("--name", type=file_stem, help="shards are NAME_val_000000.bin, NAME_train_000001.bin, ... [data]")
+    add("--format", choices=("text", "jsonl", "parquet"), help="of every file [by its suffix, else text]")
+    add("--field", help="the JSON key or Parquet column that holds the text [text]")
+    add("--encoding", type=text_encoding, help="of files without a byte-order mark [utf-8]")
+    add("--include", action="append", metavar="GLOB", help="in folders, read files of this name; repeatable")
+    add = parser.add_argument_group("named sets").add_argument
+    add("--from", type=Path, metavar="PATH", help="a local copy of the raw download")
+    add("--sample", choices=SAMPLES, help=f"the size of fineweb or fineweb-edu, in tokens [{SAMPLES[0]}]")
+
+
+def add_import(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or a Hugging Face name such as openai-community/gpt2")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="the .bin; its tokenizer goes beside it")
+    add("--dtype", choices=DTYPES, help="of the weights [bf16 if the source is, else fp32]")
+    add("--tokenizer", help=f"{TOKENIZER_FORMS} [the model's own]")
+
+
+def add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="a model file, or a run folder for its newest model")
+    add("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
+    add("--dtype", choices=DTYPES, help="of the weights [the model file's]")
+    add("--tokenizer", help=f"{TOKENIZER_FORMS} [the one beside the model]")
+    add("--shard-mib", type=whole_number(1), default=2048, metavar="N", help="size of a safetensors file [2048]")
+    add("--force", action="store_true", help="replace the model in a folder that is not empty")
+
+
+def add_plot(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, a metrics.jsonl or a main.log")
+    add("-o", "--output", type=Path, metavar="FILE", help="a .png or .svg [plot.png; none with --tensorboard]")
+    add("--tensorboard", type=Path, metavar="DIR", help="write events there, in a folder for each run")
+    add("--label", action="append", help="once for each run, in order [its folder's name]")
+    add("--smooth", type=whole_number(1), metavar="N", help="steps to average over; 1 is off [1%% of the run]")
+
+
+COMMANDS = {
+    "prepare": ("prepare.command", add_prepare, "tokenize text, JSON Lines, Parquet or a named set into shards"),
+    "import": ("convert.importer", add_import, "convert a Hugging Face GPT-2 into a model file"),
+    "export": ("convert.exporter", add_export, "convert a model file into a folder that transformers loads"),
+    "plot": ("plot.command", add_plot, "draw runs, or write them as TensorBoard events"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    epilog = "Defaults are in brackets. Exit status: 0 done, 1 failed, 2 bad usage."
+    description = "Data, models and plots for the GPT-2 trainer, in llm.c's file formats."
+    # An abbreviation that works today would break when a flag is added.
+    parser = argparse.ArgumentParser("gpt2tool", description=description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gpt2tool {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, add_flags, summary) in COMMANDS.items():
+        add_flags(commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False))
+    return parser
+
+
+def _unwind(number: int, _: FrameType | None) -> None:
+    """Leaves through the `finally` blocks that remove unfinished outputs."""
+    raise SystemExit(128 + number)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    previous = signal.signal(signal.SIGTERM, _unwind)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # A path prints as the bytes that it is.
+    try:
+        importlib.import_module(f"gpt2tool.{COMMANDS[args.command][0]}").run(args)
+        sys.stdout.flush()
+        return 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more on its way out.
+        return 128 + signal.SIGPIPE
+    except ToolError as error:
+        message, status = str(error), error.exit_status
+    except OSError as error:
+        place = f"'{error.filename}'" if error.filename else f"writing '{args.output}'"
+        message, status = f"{place}: {error.strerror or error}; check the path, its permissions and the free space", 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    print(f"gpt2tool {args.command}: error: {message}", file=sys.stderr)
+    return status

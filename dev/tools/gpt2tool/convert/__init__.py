@@ -1,0 +1,1 @@
+"""`gpt2tool import` and `gpt2tool export`: between model files and Hugging Face folders."""

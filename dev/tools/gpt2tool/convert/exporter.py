@@ -1,0 +1,121 @@
+"""From a model file or a run folder to a folder that transformers loads."""
+
+import re
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from gpt2tool.console import notice, progress_of
+from gpt2tool.convert.config import CONFIG_NAME, INDEX_NAME, PREFIX, WEIGHTS_NAME, config_of
+from gpt2tool.errors import ToolError, first_line
+from gpt2tool.formats.model_file import DTYPES, ModelFile, Parameter, convert_finite
+from gpt2tool.json_file import JsonObject, write_json_object
+from gpt2tool.staging import staged
+from gpt2tool.tokenizer import locate
+from gpt2tool.tokenizer.bpe import BYTE_TOKENS, JSON_NAME, Tokenizer
+
+# What transformers would load in place of the new files, or on top of them.
+EARLIER_MODEL = (
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|merges\.txt"
+    r"|(tokenizer|tokenizer_config|generation_config|special_tokens_map|added_tokens|vocab)\.json"
+)
+
+
+def run(args: Namespace) -> None:
+    output: Path = args.output
+    if not args.model.exists():
+        raise ToolError(f"'{args.model}' does not exist; give a model file or a run folder")
+    model = ModelFile.open(newest_model(args.model) if args.model.is_dir() else args.model)
+    if output.resolve() == model.path.parent.resolve():
+        raise ToolError(f"-o '{output}' is the folder of '{model.path.name}'; give the export a folder of its own")
+    if output.is_dir() and any(output.iterdir()) and not args.force:
+        raise ToolError(f"-o '{output}' is not empty; choose another folder, or add --force to replace its model")
+    tokenizer = locate.load_tokenizer(args.tokenizer) if args.tokenizer else _tokenizer_for(model)
+    if tokenizer:
+        locate.check_fits_model(tokenizer, model.shape.V)
+    dtype = args.dtype or model.dtype
+    end_of_text = tokenizer.end_of_text if tokenizer else None
+    with staged(output, EARLIER_MODEL) as stage:
+        write_json_object(stage / CONFIG_NAME, config_of(model.shape, dtype, end_of_text))
+        if tokenizer:
+            tokenizer.save(stage / JSON_NAME)
+            write_json_object(stage / "tokenizer_config.json", _tokenizer_config(tokenizer, model.shape.maxT))
+            roles = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end_of_text)
+            write_json_object(stage / "generation_config.json", roles)
+        _write_weights(model, dtype, stage, args.shard_mib << 20)
+    print(f"{output}: {model.shape} in {dtype}, from {model.path}")
+
+
+def newest_model(folder: Path) -> Path:
+    """The newest that a DONE file vouches for, or else the newest."""
+    steps = [name[1] for path in folder.iterdir() if (name := re.fullmatch(r"model_(\d+)\.bin", path.name))]
+    if not steps:
+        raise ToolError(f"the folder '{folder}' has no model_<step>.bin; give a run folder, or the model file itself")
+    newest = max(steps, key=lambda step: ((folder / f"DONE_{step}").exists(), int(step)))
+    return folder / f"model_{newest}.bin"
+
+
+def _tokenizer_for(model: ModelFile) -> Tokenizer | None:
+    vocabulary, beside = model.shape.V, locate.tokenizer_in(model.path.parent)
+    if vocabulary == len(BYTE_TOKENS) and not (
+        beside and beside.size <= vocabulary
+    ):  # GPT-2's may lie beside any model.
+        return Tokenizer.of_bytes()
+    if beside:
+        return beside
+    if vocabulary in (locate.GPT2_VOCABULARY, 50304):  # GPT-2's vocabulary, bare or padded.
+        return locate.load_tokenizer(None)
+    notice(f"there is no tokenizer beside '{model.path}', so the export has none; --tokenizer names one")
+    return None
+
+
+def _tokenizer_config(tokenizer: Tokenizer, context: int) -> JsonObject:
+    return {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it is.
+        "bos_token": tokenizer.end_of_text_name,
+        "eos_token": tokenizer.end_of_text_name,
+        "model_max_length": context,
+        "model_input_names": ["input_ids", "attention_mask"],  # GPT-2 would add token_type_ids to its embeddings.
+        "clean_up_tokenization_spaces": False,
+    }
+
+
+def _write_weights(model: ModelFile, dtype: str, stage: Path, shard_bytes: int) -> None:
+    element_bytes = DTYPES[dtype].itemsize
+    total = sum(parameter.size for parameter in model.parameters) * element_bytes
+    shards = _group(model.parameters, shard_bytes // element_bytes)
+    file_of = {}
+    with progress_of(f"shard 1/{len(shards)}", total) as progress:
+        for number, parameters in enumerate(shards, 1):
+            progress.relabel(f"shard {number}/{len(shards)}")
+            name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS_NAME
+            tensors = {}
+            for parameter in parameters:
+                place = f"{parameter.name} in '{model.path}'"
+                tensors[PREFIX + parameter.name] = convert_finite(model.read(parameter), dtype, place)
+                file_of[PREFIX + parameter.name] = name
+                progress.advance(parameter.size * element_bytes)
+            try:
+                save_file(tensors, stage / name, {"format": "pt"})
+            except SafetensorError as error:
+                raise ToolError(
+                    f"cannot write '{stage.parent / name}' ({first_line(error)}); free some space"
+                ) from error
+            shutil.copymode(stage / CONFIG_NAME, stage / name)  # The library makes it private, whatever the umask.
+    if len(shards) > 1:
+        write_json_object(stage / INDEX_NAME, {"metadata": {"total_size": total}, "weight_map": file_of})
+
+
+def _group(parameters: list[Parameter], most_elements: int) -> list[list[Parameter]]:
+    shards: list[list[Parameter]] = []
+    room = 0
+    for parameter in parameters:
+        if parameter.size > room:
+            shards.append([])
+            room = most_elements
+        shards[-1].append(parameter)
+        room -= parameter.size
+    return shards

@@ -1,0 +1,149 @@
+"""Model files: a header, then 16 tensors, each holding all its layers before the next begins."""
+
+import math
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from gpt2tool.errors import ToolError
+from gpt2tool.formats.header import HEADER_BYTES, Magic, pack_header, read_header
+
+Weights = NDArray[Any]
+DTYPES: dict[str, np.dtype[Any]] = {"fp32": np.dtype("<f4"), "bf16": np.dtype(ml_dtypes.bfloat16)}
+VERSIONS = {"fp32": 3, "bf16": 5}
+VOCABULARY_PADDING = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """In the order of the header's words."""
+
+    maxT: int
+    V: int
+    L: int
+    H: int
+    C: int
+    Vp: int
+
+    def __str__(self) -> str:
+        return f"gpt2:l{self.L},c{self.C},h{self.H},t{self.maxT},v{self.V}"
+
+    def problem(self) -> str | None:
+        """Why no model file may have this shape, within the trainer's limits."""
+        for name, value, least, most in (
+            ("number of layers", self.L, 1, 4096),
+            ("number of channels", self.C, 8, 16384),
+            ("number of heads", self.H, 1, self.C),
+            ("context length", self.maxT, 2, 1 << 20),
+            ("vocabulary", self.V, 2, 1 << 20),
+            ("padded vocabulary", self.Vp, self.V, 1 << 20),
+        ):
+            if not least <= value <= most:
+                return f"the {name} is {value}, and must be from {least} to {most}"
+        if self.C % (8 * self.H) or self.C > 128 * self.H:
+            return f"the head size is {self.C} / {self.H} = {self.C / self.H:g}, and must be a multiple of 8 up to 128"
+        return None
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One layer's part of a tensor, with Hugging Face's name and shape."""
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool  # Hugging Face's matrices are (in, out), and the file's are (out, in).
+    first: int  # Its first element in the file.
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def parameters_of(shape: Shape) -> list[Parameter]:
+    C = shape.C
+    block = {
+        "ln_1": (C,),
+        "attn.c_attn": (C, 3 * C),
+        "attn.c_proj": (C, C),
+        "ln_2": (C,),
+        "mlp.c_fc": (C, 4 * C),
+        "mlp.c_proj": (4 * C, C),
+    }
+    parameters = [
+        Parameter("wte.weight", (shape.V, C), False, 0),
+        Parameter("wpe.weight", (shape.maxT, C), False, shape.Vp * C),
+    ]
+
+    def add(name: str, dimensions: tuple[int, ...]) -> None:
+        parameters.append(Parameter(name, dimensions, len(dimensions) == 2, parameters[-1].first + parameters[-1].size))
+
+    for module, dimensions in block.items():
+        for layer in range(shape.L):
+            add(f"h.{layer}.{module}.weight", dimensions)
+        for layer in range(shape.L):
+            add(f"h.{layer}.{module}.bias", dimensions[-1:])
+    add("ln_f.weight", (C,))
+    add("ln_f.bias", (C,))
+    return parameters
+
+
+def convert_finite(values: Weights, dtype: str, place: str) -> Weights:
+    """Rounds to nearest even. The check comes after that, because rounding can overflow."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = values.astype(DTYPES[dtype], copy=False)
+        if not np.isfinite(converted).all():
+            raise ToolError(f"{place} holds NaN or infinity as {dtype}; use another checkpoint of the model")
+    return converted
+
+
+class ModelFile:
+    """Reads and writes one parameter at a time, in any order."""
+
+    def __init__(self, path: Path, shape: Shape, dtype: str) -> None:
+        self.path, self.shape, self.dtype = path, shape, dtype
+        self.parameters = parameters_of(shape)
+        self.size = self._offset(self.parameters[-1].first + self.parameters[-1].size)
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFile":
+        version, *words = read_header(path, Magic.MODEL, "give a model file or a run folder")[:7]
+        dtype = next((name for name, number in VERSIONS.items() if number == version), None)
+        if dtype is None:
+            raise ToolError(f"'{path}' has model format version {version}; use a file of version 3 (FP32) or 5 (BF16)")
+        shape = Shape(*words)
+        if problem := shape.problem():
+            raise ToolError(f"'{path}' has an unusable header: {problem}; copy or download it again")
+        model = cls(path, shape, dtype)
+        if (size := path.stat().st_size) != model.size:
+            raise ToolError(
+                f"'{path}' has {size:,} bytes, and {shape} in {dtype} has {model.size:,}; copy or download it again"
+            )
+        return model
+
+    @classmethod
+    def create(cls, path: Path, shape: Shape, dtype: str) -> "ModelFile":
+        """All zeros, which is what the padding rows of wte stay."""
+        model = cls(path, shape, dtype)
+        with path.open("wb") as file:
+            file.write(pack_header(Magic.MODEL, VERSIONS[dtype], *astuple(shape)))
+            file.truncate(model.size)
+        return model
+
+    def read(self, parameter: Parameter) -> Weights:
+        values = np.fromfile(self.path, DTYPES[self.dtype], parameter.size, offset=self._offset(parameter.first))
+        if parameter.transposed:
+            return np.ascontiguousarray(values.reshape(parameter.shape[::-1]).T)
+        return values.reshape(parameter.shape)
+
+    def write(self, parameter: Parameter, values: Weights) -> None:
+        stored = np.ascontiguousarray(values.T if parameter.transposed else values, DTYPES[self.dtype])
+        with self.path.open("r+b") as file:
+            file.seek(self._offset(parameter.first))
+            file.write(stored.view(np.uint8).data)
+
+    def _offset(self, element: int) -> int:
+        return HEADER_BYTES + element * DTYPES[self.dtype].itemsize

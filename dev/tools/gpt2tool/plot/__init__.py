@@ -1,0 +1,1 @@
+"""`gpt2tool plot`: from the logs of runs to pictures and TensorBoard events."""

@@ -1,0 +1,84 @@
+"""The numbers that a run logged, from metrics.jsonl and llm.c's main.log."""
+
+import io
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2tool.errors import ToolError
+from gpt2tool.text import numbered_lines, text_blocks
+
+Series = dict[int, float]  # By steps completed; NaN where the value was not finite.
+Row = tuple[int, dict[str, float]]
+
+# main.log's name for a metric, with ours and the decimals that it is printed with.
+MAIN_LOG_FIELDS = {
+    "trl": ("loss", 4),
+    "lr": ("lr", 6),
+    "norm": ("norm", 2),
+    "tel": ("val_loss", 4),
+    "eval": ("hellaswag", 4),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    metrics: dict[str, Series]
+    last_written: float
+
+
+def read_run(path: Path, label: str) -> Run:
+    """metrics.jsonl comes second and so wins: main.log adds the steps of a run that llm.c began."""
+    if not path.exists():
+        raise ToolError(f"'{path}' does not exist; give a run folder, a metrics.jsonl or a main.log")
+    logs = [log for log in (path / "main.log", path / "metrics.jsonl") if log.exists()] if path.is_dir() else [path]
+    if not logs:
+        raise ToolError(f"the folder '{path}' has no metrics.jsonl or main.log; give the folder of the trainer's -o")
+    metrics: dict[str, Series] = defaultdict(dict)
+    for log in logs:
+        for step, values in _rows(log):
+            for name, value in values.items():
+                metrics[name][step] = value if math.isfinite(value) else math.nan
+    in_order = {name: dict(sorted(series.items())) for name, series in metrics.items()}
+    return Run(label, in_order, logs[-1].stat().st_mtime)
+
+
+def _rows(log: Path) -> Iterator[Row]:
+    with log.open("rb", buffering=0) as file:
+        for number, line in numbered_lines(str(log), text_blocks(str(log), io.BufferedReader(file))):
+            text, ended = line.strip(), line.endswith("\n")
+            try:
+                if text:
+                    yield _json_row(text) if text.startswith("{") else _main_log_row(text, ended)
+            except (ValueError, OverflowError, RecursionError) as error:
+                if ended:  # Otherwise the trainer is still writing it.
+                    raise ToolError(
+                        f"'{log}' line {number} is not a line of metrics.jsonl or main.log: {text[:60]!r}; mend or "
+                        "remove it"
+                    ) from error
+
+
+def _json_row(text: str) -> Row:
+    record = json.loads(text)
+    step = record.pop("step", None)
+    if type(step) not in (int, float) or step != int(step) or not 0 <= step < 2**63:
+        raise ValueError("no step")
+    numbers = {key: value for key, value in record.items() if isinstance(value, int | float | None)}
+    return int(step), {key: math.nan if value is None else float(value) for key, value in numbers.items()}
+
+
+def _main_log_row(text: str, ended: bool) -> Row:
+    fields = dict(field.split(":") for field in text.split())
+    if not re.fullmatch(r"\d{1,18}", step := fields.pop("s", "")):
+        raise ValueError("no step")
+    values = {
+        name: float(fields[key])
+        for key, (name, decimals) in MAIN_LOG_FIELDS.items()
+        if key in fields and (ended or len(fields[key].partition(".")[2]) >= decimals)
+    }
+    return int(step) + ("trl" in fields), values  # Training lines count steps from 0.

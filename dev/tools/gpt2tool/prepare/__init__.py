@@ -1,0 +1,1 @@
+"""`gpt2tool prepare`: from text to token shards."""

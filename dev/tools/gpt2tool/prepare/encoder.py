@@ -1,0 +1,109 @@
+"""Documents to tokens, on all cores, in memory that does not depend on the length of a document or of the corpus."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from gpt2tool.errors import ToolError
+from gpt2tool.formats.shard_file import MAX_VOCABULARY, Tokens
+from gpt2tool.prepare.documents import Document
+from gpt2tool.tokenizer.bpe import Tokenizer
+
+PIECE_CHARACTERS = 1 << 14  # What one core takes at a time.
+MAX_PIECE_CHARACTERS = 1 << 20
+BATCH_CHARACTERS = 1 << 21
+BATCH_PIECES = 1 << 13
+BATCHES_IN_FLIGHT = 2  # The cores encode one while Python unpacks the other and reads on.
+
+# No token of GPT-2's crosses from a word into the white space after it.
+WORD_END = re.compile(r"(?<=\S)[ \n]")
+PROBE_CHARACTERS = 64
+PROBES_PER_PIECE = 32
+
+
+class Piece(NamedTuple):
+    text: str
+    opens_document: bool
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.size > MAX_VOCABULARY:
+            raise ToolError(
+                f"the tokenizer '{tokenizer.origin}' has {tokenizer.size:,} tokens, and a shard's 16-bit ids allow "
+                f"{MAX_VOCABULARY:,}; use a smaller one"
+            )
+        self.tokenizer = tokenizer
+        self._encode_batch = tokenizer.compile()
+        missing = tokenizer.missing_bytes
+        self._unencodable = re.compile(b"[" + re.escape(missing) + b"]") if missing else None
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._encode_batch(texts)]
+
+    def stream(self, documents: Iterable[Document]) -> Iterator[Tokens]:
+        """Each document as the end-of-text token and then its text. Empty ones are left out."""
+        pending: deque[Future[Tokens]] = deque()
+        with ThreadPoolExecutor(BATCHES_IN_FLIGHT) as pool:
+            for batch in _batches(itertools.chain.from_iterable(map(self._pieces, documents))):
+                pending.append(pool.submit(self._tokens_of, batch))
+                if len(pending) > BATCHES_IN_FLIGHT:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+    def _tokens_of(self, batch: list[Piece]) -> Tokens:
+        opener = np.array([self.tokenizer.end_of_text], np.uint16)
+        parts = []
+        for piece, encoding in zip(batch, self._encode_batch([piece.text for piece in batch]), strict=True):
+            if piece.opens_document:
+                parts.append(opener)
+            parts.append(np.array(encoding.ids, np.uint16))
+        return np.concatenate(parts)
+
+    def _pieces(self, document: Document) -> Iterator[Piece]:
+        text, start, first = "", 0, True
+        for block in document.blocks:
+            # The library would drop such a byte without a word.
+            if self._unencodable and (bad := self._unencodable.search(block.encode())):
+                raise ToolError(
+                    f"{document.place} has the byte {bad.group()[0]:#04x}, for which '{self.tokenizer.origin}' has no "
+                    "token; remove that character, or use a tokenizer that has all 256 bytes"
+                )
+            text, start = text[start:] + block, 0
+            while (cut := self._next_cut(text, start)) is not None:
+                yield Piece(text[start:cut], first)
+                start, first = cut, False
+        if start < len(text):
+            yield Piece(text[start:], first)
+
+    def _next_cut(self, text: str, start: int) -> int | None:
+        """A place where cutting changes no token. It is tried out, because tokenizers split words in their own ways."""
+        if len(text) - start <= PIECE_CHARACTERS:
+            return None
+        limit = start + MAX_PIECE_CHARACTERS
+        word_ends = WORD_END.finditer(text, start + PIECE_CHARACTERS, min(limit, len(text) - PROBE_CHARACTERS))
+        for cut in (match.start() for match in itertools.islice(word_ends, PROBES_PER_PIECE)):
+            left, right = text[cut - PROBE_CHARACTERS : cut], text[cut : cut + PROBE_CHARACTERS]
+            # One text a call stays on this thread, and does not queue behind the batches.
+            (before,), (after,), (whole,) = (self.encode([part]) for part in (left, right, left + right))
+            if before + after == whole:
+                return cut
+        return limit if len(text) > limit + PROBE_CHARACTERS else None
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, characters = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        characters += len(piece.text)
+        if characters >= BATCH_CHARACTERS or len(batch) == BATCH_PIECES:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

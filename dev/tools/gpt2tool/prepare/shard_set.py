@@ -1,0 +1,65 @@
+"""Deals a stream of tokens out to a validation shard and training shards."""
+
+import glob
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpt2tool.errors import ToolError
+from gpt2tool.formats.shard_file import Tokens, append_to_shard
+
+MAX_DEFAULT_VAL_TOKENS = 1 << 21
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    """llm.c's two namings: NAME_val.bin with NAME_train.bin, or NAME_val_000000.bin, NAME_train_000001.bin, ..."""
+
+    name: str
+    shard_tokens: int | None  # None for a single training file.
+
+    @property
+    def pattern(self) -> str:
+        return re.escape(self.name) + (r"_(train|val)_\d+\.bin" if self.shard_tokens else r"_(train|val)\.bin")
+
+    def glob(self, split: str) -> str:
+        return f"{glob.escape(self.name)}_{split}{'_*' if self.shard_tokens else ''}.bin"
+
+    def file_name(self, index: int) -> str:
+        """Index 0 validates."""
+        return f"{self.name}_{'train' if index else 'val'}{f'_{index:06d}' if self.shard_tokens else ''}.bin"
+
+    def write(self, folder: Path, chunks: Iterable[Tokens], val_tokens: int | None) -> None:
+        """The first `val_tokens` validate; unset, a tenth of all, up to a limit."""
+        chunks = iter(chunks)
+        if val_tokens is None:
+            chunks, val_tokens = _with_default_split(chunks)
+        index, room, total = 0, val_tokens, 0
+        for chunk in chunks:
+            total += len(chunk)
+            while len(chunk):
+                if room == 0:
+                    index, room = (index + 1, self.shard_tokens) if self.shard_tokens else (1, len(chunk))
+                part, chunk = chunk[:room], chunk[room:]
+                append_to_shard(folder / self.file_name(index), part)
+                room -= len(part)
+        if total == 0:
+            raise ToolError("the input holds no text; check that its files and records are not empty")
+        if index == 0:
+            raise ToolError(
+                f"the input has {total:,} tokens, and validation takes the first {val_tokens:,}, which leaves none "
+                "to train on; lower --val-tokens, or use more text"
+            )
+
+
+def _with_default_split(chunks: Iterator[Tokens]) -> tuple[Iterator[Tokens], int]:
+    """Looks ahead only as far as the answer could still change."""
+    head, count = [], 0
+    for chunk in chunks:
+        head.append(chunk)
+        count += len(chunk)
+        if count >= 10 * MAX_DEFAULT_VAL_TOKENS:
+            break
+    return itertools.chain(head, chunks), min(count // 10, MAX_DEFAULT_VAL_TOKENS)

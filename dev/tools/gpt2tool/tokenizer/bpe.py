@@ -1,0 +1,155 @@
+"""One form for every tokenizer, whichever file it came from."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gpt2tool.console import notice
+from gpt2tool.errors import ToolError, first_line
+from gpt2tool.formats.tokenizer_file import MAX_TOKEN_BYTES, pack_tokenizer, read_tokenizer
+from gpt2tool.json_file import JsonObject, read_json_object
+from gpt2tool.tokenizer import gpt2_rules
+from gpt2tool.tokenizer.gpt2_rules import END_OF_TEXT, spell, unspell
+
+BIN_NAME, JSON_NAME = "gpt2_tokenizer.bin", "tokenizer.json"
+BYTE_TOKENS = [*(bytes([byte]) for byte in range(256)), END_OF_TEXT.encode()]
+END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+
+BatchEncoder = Callable[[list[str]], list[Any]]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    origin: str  # For messages.
+    spec: JsonObject  # The contents of its tokenizer.json.
+    end_of_text: int
+    table: list[bytes] | None  # Each id's bytes, if those and GPT-2's rules are the whole tokenizer.
+
+    @classmethod
+    def from_table(cls, origin: str, table: list[bytes], end_of_text: int) -> "Tokenizer":
+        name = table[end_of_text].decode(errors="replace")
+        vocabulary = {spell(token): index for index, token in enumerate(table) if index != end_of_text}
+        spec = gpt2_rules.spec_of({**vocabulary, name: end_of_text}, gpt2_rules.recover_merges(vocabulary))
+        if len(spec["model"]["vocab"]) != len(table):
+            raise ToolError(f"'{origin}' has two tokens with the same bytes; use the tokenizer.json it was made from")
+        spec["added_tokens"] = [gpt2_rules.special_token(name, end_of_text)]
+        return cls(origin, spec, end_of_text, table)
+
+    @classmethod
+    def from_spec(cls, origin: str, spec: JsonObject) -> "Tokenizer":
+        try:
+            _check_kind(origin, spec)
+            end_of_text = _settle_end_of_text(origin, spec)
+            return cls(origin, spec, end_of_text, _exact_table(spec, end_of_text))
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            raise ToolError(
+                f"'{origin}' is not a tokenizer.json ({error!r}); check that it is the right file"
+            ) from error
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Tokenizer":
+        if path.suffix.lower() == ".json":
+            return cls.from_spec(str(path), read_json_object(path))
+        return cls.from_table(str(path), *read_tokenizer(path))
+
+    @classmethod
+    def of_bytes(cls) -> "Tokenizer":
+        return cls.from_table("bytes", BYTE_TOKENS, 256)
+
+    @cached_property
+    def size(self) -> int:
+        return 1 + max(_ids_of(self.spec).values())
+
+    @property
+    def end_of_text_name(self) -> str:
+        return next(str(token["content"]) for token in self.spec["added_tokens"] if token["id"] == self.end_of_text)
+
+    @property
+    def missing_bytes(self) -> bytes:
+        return bytes(byte for byte in range(256) if spell(bytes([byte])) not in self.spec["model"]["vocab"])
+
+    @property
+    def file_name(self) -> str | None:
+        """The trainer needs no file for plain bytes, and gets a .bin only if that loses nothing."""
+        if self.table is None:
+            return JSON_NAME
+        return None if self.table == BYTE_TOKENS else BIN_NAME
+
+    def save(self, path: Path) -> None:
+        if self.table and path.suffix == ".bin":
+            path.write_bytes(pack_tokenizer(self.table, self.end_of_text))
+        else:
+            path.write_text(json.dumps(self.spec, ensure_ascii=False), encoding="utf-8")
+
+    def same_as(self, other: "Tokenizer") -> bool:
+        return self.end_of_text == other.end_of_text and (self.table or self.spec) == (other.table or other.spec)
+
+    def compile(self) -> BatchEncoder:
+        """Encodes texts on all cores, as plain text: no special token is added or recognised, and nothing is cut."""
+        import tokenizers
+
+        spec = {**self.spec, "truncation": None, "padding": None, "post_processor": None}
+        spec["model"] = {**self.spec["model"], "dropout": None}
+        try:
+            engine: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            if hasattr(engine, "compile"):  # Release 1.0 changed the interface; transformers still asks for 0.x.
+                compiled = engine.compile()
+                return lambda texts: compiled.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+        except Exception as error:  # Releases before 1.0 raise the base class itself.
+            raise ToolError(
+                f"tokenizers {tokenizers.__version__} cannot load '{self.origin}' ({first_line(error)}); "
+                "copy the file again, or upgrade that package"
+            ) from error
+        engine.encode_special_tokens = True
+        return lambda texts: engine.encode_batch_fast(texts, add_special_tokens=False)
+
+
+def _ids_of(spec: JsonObject) -> dict[str, int]:
+    return {**spec["model"]["vocab"], **{token["content"]: token["id"] for token in spec["added_tokens"]}}
+
+
+def _check_kind(origin: str, spec: JsonObject) -> None:
+    model = spec["model"]
+    byte_level = model.get("byte_level") or '"ByteLevel"' in json.dumps(
+        [spec.get("pre_tokenizer"), spec.get("normalizer")]
+    )
+    if "merges" not in model or not byte_level:
+        kind = "BPE over characters" if "merges" in model else model.get("type", "not BPE")
+        raise ToolError(f"the tokenizer '{origin}' is {kind}; use a byte-level BPE tokenizer, such as GPT-2's")
+
+
+def _settle_end_of_text(origin: str, spec: JsonObject) -> int:
+    """Finds the token that opens documents, or adds one, and makes it special so that no text encodes to it."""
+    added = spec.setdefault("added_tokens", [])
+    ids = _ids_of(spec)
+    special = [token["content"] for token in added if token["special"]]
+    name = END_OF_TEXT if END_OF_TEXT in ids else next((name for name in END_OF_TEXT_NAMES if name in special), None)
+    if name is None:
+        name = END_OF_TEXT
+        ids[name] = 1 + max(ids.values())
+        notice(f"'{origin}' has no end-of-text token, so {name} is added as id {ids[name]}")
+    if name not in special:
+        added[:] = [token for token in added if token["content"] != name]
+        added.append(gpt2_rules.special_token(name, ids[name]))
+        added.sort(key=lambda token: token["id"])
+    return ids[name]
+
+
+def _exact_table(spec: JsonObject, end_of_text: int) -> list[bytes] | None:
+    ids = _ids_of(spec)
+    names = sorted(ids, key=ids.__getitem__)
+    numbered_in_turn = [ids[name] for name in names] == list(range(len(names)))
+    if not (numbered_in_turn and len(spec["added_tokens"]) == 1 and gpt2_rules.splits_like_gpt2(spec)):
+        return None
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
+    if merges != gpt2_rules.recover_merges({name: index for name, index in ids.items() if index != end_of_text}):
+        return None
+    try:
+        table = [name.encode() if index == end_of_text else unspell(name) for index, name in enumerate(names)]
+    except UnicodeEncodeError:
+        return None
+    has_every_byte = set(BYTE_TOKENS[:256]) <= set(table)
+    return table if has_every_byte and all(0 < len(token) <= MAX_TOKEN_BYTES for token in table) else None

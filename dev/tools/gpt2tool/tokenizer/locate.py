@@ -1,0 +1,77 @@
+"""Where tokenizers are found, and where they are left."""
+
+import re
+from pathlib import Path
+
+from gpt2tool import download
+from gpt2tool.console import notice
+from gpt2tool.errors import ToolError
+from gpt2tool.json_file import read_json_object
+from gpt2tool.tokenizer import gpt2_rules
+from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Tokenizer
+
+GPT2_REPOSITORY = "openai-community/gpt2"
+GPT2_VOCABULARY = 50257
+HUB_FILES = [JSON_NAME, "vocab.json", "merges.txt"]
+
+
+def could_be_repository(source: str) -> bool:
+    """A mistyped path should get a message about the path, and never reach the network."""
+    well_formed = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII)
+    return bool(well_formed) and Path(source).suffix not in (".bin", ".json", ".safetensors")
+
+
+def load_tokenizer(source: str | None) -> Tokenizer:
+    """What --tokenizer means. Unset, it is what the trainer would take here, or else GPT-2's."""
+    if source == "bytes":
+        return Tokenizer.of_bytes()
+    if source is None:
+        source = BIN_NAME if Path(BIN_NAME).exists() else GPT2_REPOSITORY
+        notice(f"using the tokenizer {source}")
+    path = Path(source)
+    if not path.exists():
+        remedy = f"give --tokenizer a local {JSON_NAME} or {BIN_NAME}"
+        if not could_be_repository(source):
+            raise ToolError(f"the tokenizer '{source}' does not exist; {remedy}")
+        path = download.from_hub(source, HUB_FILES, remedy)
+    if not path.is_dir():
+        return Tokenizer.from_file(path)
+    if tokenizer := tokenizer_in(path):
+        return tokenizer
+    raise ToolError(f"'{source}' has no {JSON_NAME}, {BIN_NAME}, or vocab.json with merges.txt; check --tokenizer")
+
+
+def tokenizer_in(folder: Path) -> Tokenizer | None:
+    found = [Tokenizer.from_file(folder / name) for name in (JSON_NAME, BIN_NAME) if (folder / name).exists()]
+    if found:
+        if not found[0].same_as(found[-1]):
+            raise ToolError(f"'{found[0].origin}' and '{found[1].origin}' differ; name the right one with --tokenizer")
+        return found[0]
+    vocabulary, merges = folder / "vocab.json", folder / "merges.txt"
+    if not (vocabulary.exists() and merges.exists()):
+        return None
+    lines = merges.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    return Tokenizer.from_spec(str(vocabulary), gpt2_rules.spec_of(read_json_object(vocabulary), pairs))
+
+
+def check_fits_model(tokenizer: Tokenizer, vocabulary: int) -> None:
+    if tokenizer.size > vocabulary:
+        raise ToolError(
+            f"the tokenizer '{tokenizer.origin}' has {tokenizer.size} tokens, and the model's vocabulary is "
+            f"{vocabulary}; give --tokenizer this model's own"
+        )
+
+
+def stage_tokenizer(tokenizer: Tokenizer, folder: Path, stage: Path) -> Path | None:
+    """Where the trainer will find it in `folder`. Another tokenizer there stays, since other files may need it."""
+    if tokenizer.file_name is None:
+        return None
+    path = folder / tokenizer.file_name
+    if not path.exists():
+        tokenizer.save(stage / path.name)
+    elif str(path) != tokenizer.origin and not tokenizer.same_as(Tokenizer.from_file(path)):
+        raise ToolError(
+            f"'{path}' is another tokenizer than '{tokenizer.origin}'; remove it, or give -o another folder"
+        )
+    return path
