@@ -47,6 +47,8 @@ def run(args: Namespace) -> None:
             write_json_object(stage / "generation_config.json", roles)
         _write_weights(model, dtype, stage, args.shard_mib << 20)
     print(f"{output}: {model.shape} in {dtype}, from {model.path}")
+    if tokenizer:
+        print(f"{output / JSON_NAME}: a vocabulary of {tokenizer.size:,}, from {tokenizer.origin}")
 
 
 def newest_model(folder: Path) -> Path:

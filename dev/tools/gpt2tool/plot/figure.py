@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 from numpy.typing import NDArray
 
 from gpt2tool.console import notice
@@ -68,13 +68,14 @@ def has_values(series: Series) -> bool:
 
 
 def smoothed(values: NDArray[np.float64], window: int) -> NDArray[np.float64]:
-    """A centred mean, so the curve does not lag, narrowing towards both ends. Gaps stay gaps."""
+    """A centred mean, so the curve does not lag. It narrows at the start, where values fall fast. Gaps stay gaps."""
     at, finite = np.arange(len(values)), np.isfinite(values)
-    reach = np.minimum(min(window // 2, len(values)), np.minimum(at, at[::-1]))
+    reach = np.minimum(min(window // 2, len(values)), at)
+    first, end = at - reach, np.minimum(at + reach + 1, len(values))
     # Extended precision and a clip keep one exploded value from swamping every sum after it.
     sums = np.cumsum(np.append(0, np.where(finite, values, 0).clip(-1e12, 1e12)), dtype=np.longdouble)
     counts = np.cumsum(np.append(0, finite))
-    means = (sums[at + reach + 1] - sums[at - reach]) / np.maximum(counts[at + reach + 1] - counts[at - reach], 1)
+    means = (sums[end] - sums[first]) / np.maximum(counts[end] - counts[first], 1)
     return np.where(finite, means, np.nan).astype(np.float64)
 
 
@@ -101,8 +102,10 @@ def _dress(axes: Axes, name: str) -> None:
     elif 0 < 10 * least < most:  # A spike would flatten the rest.
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
-        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(0, 0), labelOnlyBase=True))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        if most < 1000 * least:
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     if name == "tokens_per_second":
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
     elif name == "hellaswag":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")

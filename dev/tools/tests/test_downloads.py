@@ -1,0 +1,128 @@
+"""The real download code, against a server on the loopback interface that answers as Hugging Face does."""
+
+import dataclasses
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from gpt2tool.prepare.catalogue import NAMED_SETS
+from harness import (
+    encode_whole,
+    model_bytes,
+    random_tensors,
+    read_shard,
+    read_shards,
+    start_tool,
+    write_checkpoint,
+    write_json,
+)
+
+COMMIT = "c" * 40
+PLAY = b"To be, or not to be.\n\n" * 2000
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the folder hub/OWNER/NAME as a repository, and any other file under hub/ by its path."""
+
+    def do_GET(self):
+        parts = [part for part in unquote(urlparse(self.path).path).split("/") if part not in ("models", "datasets")]
+        if parts[1] == "api":
+            return self.describe(Path("hub", *parts[2:4]), "tree" in parts)
+        path = Path("hub", *parts[1:3], *parts[5:])
+        self.server.fetched.add(path.name)
+        return self.answer(path.read_bytes()) if path.is_file() else self.send_error(404)
+
+    do_HEAD = do_GET
+
+    def describe(self, folder, as_tree):
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+        if not files:
+            return self.send_error(404)
+        tree = [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        summary = {"id": folder.name, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(json.dumps(tree if as_tree else summary).encode())
+
+    def answer(self, body):
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body) + self.server.bytes_withheld))
+        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    Path("hub").mkdir()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.url, server.fetched, server.bytes_withheld = f"http://127.0.0.1:{server.server_port}", set(), 0
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def run_against(server, command, status=0):
+    """huggingface_hub reads its settings once, so this takes a new process."""
+    cache = str(Path("cache").resolve())
+    env = {"HF_ENDPOINT": server.url, "HF_HOME": cache, "HF_HUB_CACHE": cache, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+    process = start_tool(*command.split(), env=env)
+    errors = process.communicate()[1].decode()
+    assert process.returncode == status, errors
+    assert "\r" not in errors
+    assert "Traceback" not in errors
+    return errors
+
+
+def test_import_by_name_fetches_only_what_it_needs(server, spec):
+    tensors = random_tensors(V=297)
+    Path("hub/owner").mkdir()
+    (write_checkpoint("hub/owner/tiny", tensors, spec) / "pytorch_model.bin").write_text("large")
+    run_against(server, "import owner/tiny -o model.bin")
+    assert Path("model.bin").read_bytes() == model_bytes(tensors, Vp=384)
+    assert server.fetched == {"config.json", "model.safetensors", "tokenizer.json"}
+    assert "cannot fetch 'owner/typo'" in run_against(server, "import owner/typo -o other.bin", status=1)
+
+
+def test_fineweb_fetches_its_sample_and_gpt2_s_tokenizer(server, spec):
+    Path("hub/openai-community/gpt2").mkdir(parents=True)
+    write_json("hub/openai-community/gpt2/tokenizer.json", spec)
+    for sample, text in {"10BT": "the king is thinking", "100BT": "another sample"}.items():
+        folder = Path("hub/HuggingFaceFW/fineweb/sample", sample)
+        folder.mkdir(parents=True)
+        pyarrow.parquet.write_table(pyarrow.table({"text": [text]}), folder / f"{sample}.parquet")
+    run_against(server, "prepare fineweb --shard-tokens 4")
+    assert read_shards("dev/data/fineweb10B", "fineweb") == [296, *encode_whole(spec, "the king is thinking")]
+    assert server.fetched == {"tokenizer.json", "10BT.parquet"}
+    assert Path("gpt2_tokenizer.bin").exists()
+
+
+def test_a_url_is_checked_and_fetched_once(tool, server, monkeypatch):
+    source, digest = f"{server.url}/input.txt", hashlib.sha256(PLAY).hexdigest()
+    local = dataclasses.replace(NAMED_SETS["tinyshakespeare"], source=source, sha256=digest)
+    monkeypatch.setitem(NAMED_SETS, "tinyshakespeare", local)
+    command = "prepare tinyshakespeare --tokenizer bytes"
+    tool.refuses(command, f"cannot download {source}", "404", "--from")
+    Path("hub/input.txt").write_text("<html>Sign in to this network</html>")
+    tool.refuses(command, f"not {digest}")
+    Path("hub/input.txt").write_bytes(PLAY)
+    server.bytes_withheld = 5
+    tool.refuses(command, "stopped 5 bytes short")
+    server.bytes_withheld = 0
+    tool.run(command)
+    Path("hub/input.txt").unlink()
+    tool.run(command)
+    assert len(read_shard("dev/data/tinyshakespeare/tiny_shakespeare_train.bin")) == len(PLAY) + 2000 - 32768

@@ -1,0 +1,119 @@
+"""Model files and run folders to Hugging Face folders."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from harness import BF16, encode_whole, header, model_bytes, prose, random_tensors, write_checkpoint, write_json
+
+TENSORS = random_tensors(V=257)
+MODEL = model_bytes(TENSORS, 384)
+
+
+def read_json(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def contents(tensors):
+    return {name.removeprefix("transformer."): (v.dtype, v.shape, v.tobytes()) for name, v in tensors.items()}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16])
+@pytest.mark.parametrize("padded", [257, 260, 384])
+def test_values_dtype_and_rows_are_kept(tool, dtype, padded):
+    tensors = {name: values.astype(dtype) for name, values in TENSORS.items()}
+    tensors["wte.weight"][-1, -1] = 1e5  # Past the range of FP16.
+    Path("model.bin").write_bytes(model_bytes(tensors, padded, dtype))
+    tool.run("export model.bin -o hf")
+    assert contents(load_file("hf/model.safetensors")) == contents(tensors)
+    sizes = {"n_positions": 12, "vocab_size": 257, "n_layer": 2, "n_head": 2, "n_embd": 16, "eos_token_id": 256}
+    assert read_json("hf/config.json").items() >= {**sizes, "dtype": np.dtype(dtype).name}.items()
+    assert len({path.stat().st_mode for path in Path("hf").iterdir()}) == 1
+
+
+def test_a_byte_level_model_gets_a_tokenizer_of_bytes(tool, spec):
+    Path("model.bin").write_bytes(MODEL)
+    write_json("tokenizer.json", spec)  # Some other model's.
+    tool.run("export model.bin -o hf")
+    text = prose(0, 50) + "".join(map(chr, range(256)))
+    assert encode_whole(read_json("hf/tokenizer.json"), text + "<|endoftext|>") == [*text.encode(), 256]
+    tool.run("import hf -o back/model.bin")
+    assert {path.name: path.read_bytes() for path in Path("back").iterdir()} == {"model.bin": MODEL}
+
+
+def test_import_then_export_loses_nothing_and_recovers_the_merges(tool, spec):
+    tensors = random_tensors(V=297)
+    write_checkpoint("source", tensors, spec)
+    tool.run("import source -o run/model_00000000.bin")
+    assert not Path("run/tokenizer.json").exists()
+    tool.run("export run -o hf")
+    assert contents(load_file("hf/model.safetensors")) == contents(tensors)
+    assert read_json("hf/tokenizer.json")["model"] == spec["model"]
+
+
+def test_a_run_s_tokenizer_json_is_kept_and_a_doubt_is_not_guessed_at(tool, spec):
+    write_checkpoint("source", random_tensors(V=300), spec)
+    tool.run("import source -o run/model_00000000.bin")
+    spec["normalizer"] = {"type": "NFC"}
+    write_json("run/tokenizer.json", spec)
+    tool.refuses("export run -o hf", "'run/tokenizer.json' and 'run/gpt2_tokenizer.bin' differ")
+    Path("run/gpt2_tokenizer.bin").unlink()
+    tool.run("export run -o hf")
+    assert read_json("hf/tokenizer.json") == spec
+
+
+def test_the_newest_finished_model_is_chosen(tool):
+    Path("run").mkdir()
+    tool.refuses("export run -o hf", "has no model_<step>.bin")
+    for step in (5, 10, 20):
+        Path(f"run/model_{step:08d}.bin").write_bytes(MODEL)
+    assert "model_00000020.bin" in tool.run("export run -o a").out
+    for step in (5, 10, 30):
+        Path(f"run/DONE_{step:08d}").touch()
+    assert "model_00000010.bin" in tool.run("export run -o b").out
+
+
+def test_shards_come_back_whole_and_never_mix_with_an_earlier_export(tool):
+    model = model_bytes(random_tensors(V=257, C=128, L=3), 384)
+    Path("model.bin").write_bytes(model)
+    tool.run("export model.bin -o hf --shard-mib 1")
+    assert len(set(read_json("hf/model.safetensors.index.json")["weight_map"].values())) == 3
+    tool.run("import hf -o back.bin")
+    assert Path("back.bin").read_bytes() == model
+    Path("hf/README.md").write_text("a model card")
+    tool.refuses("export model.bin -o hf", "is not empty", "--force")
+    tool.refuses("export model.bin -o . --force", "a folder of its own")
+    tool.run("export model.bin -o hf --force --dtype bf16")
+    assert [path.name for path in Path("hf").glob("model*")] == ["model.safetensors"]
+    assert load_file("hf/model.safetensors")["transformer.ln_f.bias"].dtype == BF16
+    assert Path("hf/README.md").exists()
+
+
+def test_an_unknown_vocabulary_exports_without_a_tokenizer_and_says_so(tool):
+    Path("model.bin").write_bytes(model_bytes(random_tensors(V=100), 128))
+    assert "--tokenizer" in tool.run("export model.bin -o hf").err
+    assert sorted(path.name for path in Path("hf").iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("data", "phrase"),
+    [
+        (MODEL[:-4], f"has {len(MODEL) - 4:,} bytes"),
+        (MODEL[:100], "is truncated"),
+        (MODEL[:-4] + np.float32("inf").tobytes(), "ln_f.bias in 'model.bin' holds NaN or infinity"),
+        (header(20240326, 4), "version 4"),
+        (header(20240326, 3, 12, 257, -1, 2, 16, 384), "the number of layers is -1"),
+        (header(20240326, 3, 12, 257, 2, 2, 16, 256), "the padded vocabulary is 256"),
+        (header(20240527, 1), "is a training state file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (b"<!DOCTYPE html>", "a web page"),
+        (b"", "is empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unusable_model_is_named(tool, data, phrase):
+    Path("model.bin").write_bytes(data)
+    tool.refuses("export model.bin -o hf", "'model.bin'", phrase)
