@@ -114,6 +114,11 @@ def test_end_of_text_is_found_by_name_or_added(tool, spec, names, end_of_text):
     assert prepared(tool, spec) == [end_of_text, *encode_whole(spec, TEXT)]
 
 
+def test_a_special_end_of_text_wins_over_an_ordinary_token_as_in_roberta(tool, spec):
+    spec["added_tokens"] = [added_token("</s>", 297)]
+    assert prepared(tool, spec, "#") == [297, spec["model"]["vocab"]["#"]]
+
+
 def test_the_vocabulary_may_fill_16_bits_and_no_more(tool, spec):
     vocabulary = spec["model"]["vocab"]
     del vocabulary[EOT]

@@ -44,7 +44,7 @@ class Encoder:
         self._unencodable = re.compile(b"[" + re.escape(missing) + b"]") if missing else None
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._encode_batch(texts)]
+        return [ids.tolist() for ids in self._encode_batch(texts)]
 
     def stream(self, documents: Iterable[Document]) -> Iterator[Tokens]:
         """Each document as the end-of-text token and then its text. Empty ones are left out."""
@@ -60,11 +60,11 @@ class Encoder:
     def _tokens_of(self, batch: list[Piece]) -> Tokens:
         opener = np.array([self.tokenizer.end_of_text], np.uint16)
         parts = []
-        for piece, encoding in zip(batch, self._encode_batch([piece.text for piece in batch]), strict=True):
+        for piece, ids in zip(batch, self._encode_batch([piece.text for piece in batch]), strict=True):
             if piece.opens_document:
                 parts.append(opener)
-            parts.append(np.array(encoding.ids, np.uint16))
-        return np.concatenate(parts)
+            parts.append(ids)
+        return np.concatenate(parts, dtype=np.uint16, casting="unsafe")
 
     def _pieces(self, document: Document) -> Iterator[Piece]:
         text, start, first = "", 0, True
@@ -90,7 +90,7 @@ class Encoder:
         word_ends = WORD_END.finditer(text, start + PIECE_CHARACTERS, min(limit, len(text) - PROBE_CHARACTERS))
         for cut in (match.start() for match in itertools.islice(word_ends, PROBES_PER_PIECE)):
             left, right = text[cut - PROBE_CHARACTERS : cut], text[cut : cut + PROBE_CHARACTERS]
-            # One text a call stays on this thread, and does not queue behind the batches.
+            # A call for each, since a batch of three would wait for the cores that the large batches hold.
             (before,), (after,), (whole,) = (self.encode([part]) for part in (left, right, left + right))
             if before + after == whole:
                 return cut

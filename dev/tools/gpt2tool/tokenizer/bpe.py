@@ -3,9 +3,12 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gpt2tool.console import notice
 from gpt2tool.errors import ToolError, first_line
@@ -18,7 +21,7 @@ BIN_NAME, JSON_NAME = "gpt2_tokenizer.bin", "tokenizer.json"
 BYTE_TOKENS = [*(bytes([byte]) for byte in range(256)), END_OF_TEXT.encode()]
 END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 
-BatchEncoder = Callable[[list[str]], list[Any]]
+BatchEncoder = Callable[[list[str]], list[NDArray[Any]]]
 
 
 @dataclass(frozen=True)
@@ -96,15 +99,16 @@ class Tokenizer:
         try:
             engine: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
             if hasattr(engine, "compile"):  # Release 1.0 changed the interface; transformers still asks for 0.x.
-                compiled = engine.compile()
-                return lambda texts: compiled.encode_batch(texts, add_special_tokens=False, encode_special_tokens=True)
+                encode = partial(engine.compile().encode_batch, add_special_tokens=False, encode_special_tokens=True)
+                return lambda texts: [np.from_dlpack(encoding.ids_dlpack) for encoding in encode(texts)]
         except Exception as error:  # Releases before 1.0 raise the base class itself.
             raise ToolError(
                 f"tokenizers {tokenizers.__version__} cannot load '{self.origin}' ({first_line(error)}); "
-                "copy the file again, or upgrade that package"
+                "copy the file again; one that tokenizers 1.0 or later saved needs such a release to read it"
             ) from error
         engine.encode_special_tokens = True
-        return lambda texts: engine.encode_batch_fast(texts, add_special_tokens=False)
+        encode = partial(engine.encode_batch_fast, add_special_tokens=False)
+        return lambda texts: [np.array(encoding.ids, np.int64) for encoding in encode(texts)]
 
 
 def _ids_of(spec: JsonObject) -> dict[str, int]:
@@ -126,9 +130,8 @@ def _settle_end_of_text(origin: str, spec: JsonObject) -> int:
     added = spec.setdefault("added_tokens", [])
     ids = _ids_of(spec)
     special = [token["content"] for token in added if token["special"]]
-    name = END_OF_TEXT if END_OF_TEXT in ids else next((name for name in END_OF_TEXT_NAMES if name in special), None)
-    if name is None:
-        name = END_OF_TEXT
+    name = next((name for name in END_OF_TEXT_NAMES if name in special), END_OF_TEXT)
+    if name not in ids:
         ids[name] = 1 + max(ids.values())
         notice(f"'{origin}' has no end-of-text token, so {name} is added as id {ids[name]}")
     if name not in special:
