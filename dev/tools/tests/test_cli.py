@@ -1,11 +1,14 @@
 """Usage, signals and terminals."""
 
+import fcntl
 import os
 import pty
 import re
 import signal
+import struct
 import subprocess
 import sys
+import termios
 from contextlib import suppress
 from pathlib import Path
 
@@ -79,9 +82,8 @@ def test_a_signal_leaves_nothing_behind(number):
 def test_a_terminal_gets_a_bar():
     write_checkpoint("hf", random_tensors(V=257))
     screen, terminal = pty.openpty()
-    process = start_tool(
-        "import", "hf", "-o", "model.bin", stderr=terminal, env={"TQDM_NCOLS": "80", "TQDM_NROWS": "24"}
-    )
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    process = start_tool("import", "hf", "-o", "model.bin", stderr=terminal)
     os.close(terminal)
     shown = b""
     with suppress(OSError), open(screen, "rb", buffering=0) as reader:  # Linux ends a terminal with an error.
