@@ -33,19 +33,19 @@ BlockReader::Cursor::Cursor(BlockReader& reader, int64_t offset, int64_t bytes, 
         return;
     }
     fetched_ = buffer.get() + lead;
-    if (on_trial_) reader.direct_trial_.record(bytes, start);
+    if (on_trial_) reader.direct_trial_.record(0, start);
 }
 
 void BlockReader::Cursor::read(void* to, int64_t bytes) {
+    const double start = now();
     if (fetched_) {
         memcpy(to, fetched_, bytes);
         fetched_ += bytes;
-        return;
+    } else {
+        reader_.file_.read_at(offset_, to, bytes);
+        offset_ += bytes;
     }
-    const double start = now();
-    reader_.file_.read_at(offset_, to, bytes);
-    offset_ += bytes;
-    if (on_trial_) reader_.buffered_trial_.record(bytes, start);
+    if (on_trial_) (fetched_ ? reader_.direct_trial_ : reader_.buffered_trial_).record(bytes, start);
 }
 
 }  // namespace llmc

@@ -26,10 +26,10 @@ int thread_count() { return 1; }
 int thread_index() { return 0; }
 #endif
 
-void parallel_for(int64_t count, const std::function<void(int64_t)>& task, [[maybe_unused]] int most_threads) {
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task, [[maybe_unused]] int threads) {
     std::atomic<bool> failed{false};
     std::exception_ptr error;
-#pragma omp parallel for schedule(dynamic) if (count > 1) num_threads(std::min(thread_count(), most_threads))
+#pragma omp parallel for schedule(dynamic) if (count > 1) num_threads(threads)
     for (int64_t i = 0; i < count; i++) {
         if (failed) continue;
         try {

@@ -13,7 +13,7 @@ int thread_index();
 
 // Runs task(0) ... task(count - 1), each on the next free thread. The first exception
 // cancels the tasks that have not begun and is rethrown here.
-void parallel_for(int64_t count, const std::function<void(int64_t)>& task, int most_threads = INT32_MAX);
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task, int threads = thread_count());
 
 // The same for consecutive ranges of [0, count), of `grain` items each.
 void parallel_ranges(int64_t count, int64_t grain, const std::function<void(int64_t begin, int64_t end)>& task);

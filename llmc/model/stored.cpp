@@ -47,11 +47,16 @@ void read_blocks(const ParameterLayout& layout, const StoredArray& array, const 
     for (const StoredRange& range : array) {
         for (int64_t block = 0; block * kBlockElements < range.count; block++) blocks.emplace_back(&range, block);
     }
-    std::vector<HostMemory> buffers(thread_count());
+    // A disk is only fast with many reads in flight, however few the cores.
+    const bool cached = std::all_of(array.begin(), array.end(), [](const StoredRange& range) {
+        return range.reader->file().is_cached(range.offset + range.bytes() / 2);
+    });
+    const int readers = std::min(cached ? thread_count() : Upload::most_threads(), kMostReaders);
+    std::vector<HostMemory> buffers(readers);
     const auto task = [&](int64_t i) {
         read_block(layout, *blocks[i].first, blocks[i].second, buffers[thread_index()], destination);
     };
-    parallel_for(int64_t(blocks.size()), task, kMostReaders);
+    parallel_for(int64_t(blocks.size()), task, readers);
 }
 
 }  // namespace
@@ -67,7 +72,7 @@ void verify_stored(const ParameterLayout& layout, const StoredArray& array) {
     int64_t bytes = 0;
     for (const StoredRange& range : array) bytes += range.bytes();
     Progress progress("verifying", bytes);
-    std::vector<std::vector<std::byte>> buffers(thread_count());
+    std::vector<std::vector<std::byte>> buffers(kMostReaders);
     read_blocks(layout, array,
                 [&](const StoredRange& range, int64_t first, int64_t count, const Upload::Producer& fill) {
                     std::vector<std::byte>& buffer = buffers[thread_index()];

@@ -16,7 +16,7 @@ constexpr int64_t kMostRingBytes = 256 * kMiB;
 
 // With very many threads, slots shrink so that the ring does not grow.
 int64_t choose_grain() {
-    const int64_t share = kMostRingBytes / (2 * size_of(DType::FP32) * thread_count());
+    const int64_t share = kMostRingBytes / (2 * size_of(DType::FP32) * Upload::most_threads());
     return std::clamp(share / kGeneratorGrain * kGeneratorGrain, kGeneratorGrain, kLargestGrain);
 }
 
@@ -36,6 +36,8 @@ void StagingBuffer::pin() {
 void StagingBuffer::touch() const {
     parallel_ranges(bytes_, 16 * kMiB, [&](int64_t begin, int64_t end) { memset(data() + begin, 0, end - begin); });
 }
+
+int Upload::most_threads() { return std::max(thread_count(), 16); }
 
 Upload::Route Upload::choose_route(Device& device, int64_t bytes, const TransferSettings& settings) {
     if (Device::is_host()) return Route::InPlace;
@@ -58,7 +60,7 @@ Upload::Upload(Device& device, const ParameterLayout& layout, DType dtype, const
       slot_elements_(grain_ + 1024),  // room for a part's remainder, in whole pages
       route_(choose_route(device, bytes_, settings)),
       progress_(what, layout.parameter_count() * size_of(dtype)),
-      lanes_(thread_count()) {
+      lanes_(most_threads()) {
     const int64_t ring_bytes = 2 * int64_t(lanes_.size()) * slot_elements_ * size_of(dtype);
     if (route_ != Route::InPlace) staging_.emplace(device, route_ == Route::Bulk ? bytes_ : ring_bytes, "staging");
     // The producers need not wait for the CUDA context until they have something to send.

@@ -63,6 +63,9 @@ public:
 
     DeviceBuffer finish();
 
+    // How many threads may write.
+    static int most_threads();
+
 private:
     enum class Route { InPlace, Bulk, Stream };
 
