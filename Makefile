@@ -1,5 +1,7 @@
 # make              the CPU trainer, and the CUDA one if nvcc is here
 # make run          train a small model on this checkout's own text, on the GPU if there is one
+# make starter      GPT-2's weights, its tokenizer and Tiny Shakespeare, where the trainer looks by default
+# make install      into PREFIX
 # make test         every test that this machine can run
 # make lint         the formatters and linters;  make format  rewrites the files
 #
@@ -30,6 +32,7 @@ endif
 
 include dev/make/build.mk
 include dev/make/test.mk
+include dev/make/install.mk
 
 all: train_gpt2 $(if $(HAVE_NVCC),train_gpt2cu)
 	@$(if $(HAVE_NVCC),:,echo "nvcc was not found, so only the CPU trainer is built: ./train_gpt2")

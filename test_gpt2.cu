@@ -5,6 +5,8 @@
 #include "train_gpt2.cu"
 #undef main
 
+#include <numeric>
+
 #include "dev/test/ops/harness.h"
 #include "dev/test/serial_init.h"
 
@@ -42,6 +44,10 @@ double reference_loss(const ParameterLayout& layout, const Values& parameters, c
     }
     const Values logits = linear(layernorm(x, p(Param::LnfGain), p(Param::LnfBias)).y, wte, {}, C);
     return column_sums(cross_entropy(logits, batch.targets, config.V, 1).losses, 1)[0] / double(N);
+}
+
+double mean(const std::vector<float>& values) {
+    return std::accumulate(values.begin(), values.end(), 0.0) / double(values.size());
 }
 
 double largest_magnitude(const Values& values) {
@@ -105,7 +111,7 @@ TEST_F(ModelTest, BackwardMatchesFiniteDifferences) {
     // BF16 rounds some twenty times between the embedding and the loss, and as often on the way back.
     const double tolerance = kBf16 ? 10 * kRounding : 1e-5;
     EXPECT_NEAR(got.loss, reference_loss(layout, parameters, batch), tolerance / 2);
-    EXPECT_NEAR(gpt2_loss(*model, batch) / 10, got.loss, 1e-6);
+    EXPECT_NEAR(mean(gpt2_losses(*model, batch)), got.loss, 1e-6);
 
     for (const Slice& slice : layout.slices()) {
         Values ours, differences;
@@ -148,20 +154,28 @@ TEST_F(ModelTest, MicroBatchesAddUpToOneLargeBatch) {
     const Result whole = gradient(*large, batch);
     const Result parts = gradient(*lively_model(layout, {B / 4, T, Recompute::Gelu, {}}), batch);
     EXPECT_NEAR(parts.loss, whole.loss, 1e-4);
-    EXPECT_NEAR(gpt2_loss(*large, batch) / (B * T), whole.loss, 1e-6);
+    EXPECT_NEAR(mean(gpt2_losses(*large, batch)), whole.loss, 1e-6);
     EXPECT_TRUE(close(parts.grads, whole.grads, 0, (kRounding / 4 + 2e-5) * largest_magnitude(whole.grads)));
 }
 
-TEST_F(ModelTest, SamplingSeesTheTrainingLogits) {
-    const ParameterLayout layout({2, 24, 1, 9, 13, 128});
-    const auto model = lively_model(layout, {2, 9, Recompute::Norms, {}});
-    Batch batch = random_batch(1, 6, 13);
-    std::fill_n(batch.targets.begin(), 5, Batch::kNoTarget);
-    const std::vector<float> logits = gpt2_next_logits(*model, batch.inputs);
-    ASSERT_EQ(logits.size(), 13U);
-    const double loss = reference::cross_entropy({logits.begin(), logits.end()}, {batch.targets[5]}, 13, 1).losses[0];
+TEST_F(ModelTest, CachedAndUncachedLogitsAgree) {
+    const ParameterLayout layout({2, 24, 1, 20, 13, 128});
+    const auto model = lively_model(layout, {1, 20, Recompute::Blocks, {}, false, 20});
+    EXPECT_FALSE(model->arrays.grads || model->arrays.m || model->arrays.v || model->arrays.master);
+    Batch batch = random_batch(1, 20, 13);
+    const auto logits = [&](int64_t first, int64_t end) {
+        const std::vector<float> values =
+            gpt2_next_logits(*model, {&batch.inputs[first], &batch.inputs[end - 1] + 1}, first);
+        return Values(values.begin(), values.end());
+    };
+    std::vector<Values> cached{logits(0, 3)};
+    for (int64_t t = 3; t < 20; t++) cached.push_back(logits(t, t + 1));
+    for (int64_t t = 3; t <= 20; t++) EXPECT_TRUE(close(cached[t - 3], logits(0, t), 0, 16 * kRounding)) << t;
+
+    std::fill_n(batch.targets.begin(), 19, Batch::kNoTarget);
     const Values parameters = in_file_order(device, layout, model->arrays.weights);
-    EXPECT_NEAR(loss, 6 * reference_loss(layout, parameters, batch), 10 * kRounding);
+    EXPECT_NEAR(reference::cross_entropy(cached.back(), {batch.targets[19]}, 13, 1).losses[0],
+                20 * reference_loss(layout, parameters, batch), 10 * kRounding);
 }
 
 // V C and maxT C are not multiples of 16 in the first shape. In the second, the embedding is cut into pieces.

@@ -5,7 +5,8 @@
 //   3. the forward pass
 //   4. the backward pass
 //   5. the update
-//   6. the training loop, and main
+//   6. the training loop
+//   7. the commands, and main
 //
 // The same source runs on a GPU (make train_gpt2cu) and on a CPU (make train_gpt2). It asks for its
 // maths through llmc/ops.h, and never learns which back end answers.
@@ -23,7 +24,9 @@
 #include "llmc/base/error.h"
 #include "llmc/base/parallel.h"
 #include "llmc/cli/command.h"
+#include "llmc/cli/inference.h"
 #include "llmc/cli/resume.h"
+#include "llmc/infer/sampler.h"
 #include "llmc/model/parameters.h"
 #include "llmc/ops.h"
 #include "llmc/random/jump_ahead.h"
@@ -31,7 +34,6 @@
 #include "llmc/train/interrupts.h"
 #include "llmc/train/mfu.h"
 #include "llmc/train/reporter.h"
-#include "llmc/train/sampler.h"
 
 namespace llmc {
 
@@ -182,31 +184,45 @@ Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_
     return acts;
 }
 
+// For generation: each layer keeps the keys and values of `window` tokens, and those of the `count` new
+// ones land behind the `past` ones. Nothing else outlives its layer.
+Activations gpt2_cached_activations(Arena& arena, const ParameterLayout& layout, int64_t window, int64_t past,
+                                    int64_t count) {
+    const Out<2> caches = arena.take<floatX>(layout.config().L * window, 3 * layout.config().C);
+    Activations acts = gpt2_activations(arena, layout, 1, count, Recompute::Blocks);
+    for (size_t l = 0; l < acts.blocks.size(); l++) {
+        acts.blocks[l].attention.qkv = caches.slice(int64_t(l) * window + past, count);
+        acts.blocks[l].attention.past = past;
+    }
+    return acts;
+}
+
 OpsConfig gpt2_ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
     const GPT2Config& config = layout.config();
     return {{shape.B, shape.T, config.H, config.C / config.H},
             layout.largest_slice(),
             shape.state.dtype,
             options.tf32 == 1,
-            options.attention == "auto",
+            options.attention == "auto" && options.command != Command::Generate,
             int(options.gelu_fusion)};
 }
 
 MemoryPlan gpt2_plan_memory(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
-    const int64_t count = layout.device_count(), state_bytes = count * size_of(shape.state.dtype);
-    Arena measure;
-    gpt2_activations(measure, layout, shape.B, shape.T, shape.recompute);
+    const int64_t count = layout.device_count(), state_bytes = shape.trains ? count * size_of(shape.state.dtype) : 0;
+    Arena for_batches, for_sampling;  // they take turns in the same memory
+    gpt2_activations(for_batches, layout, shape.B, shape.T, shape.recompute);
+    gpt2_cached_activations(for_sampling, layout, shape.window, 0, shape.window);
 
     MemoryPlan plan;
     plan.weights = count * size_of(kPrecision);
     plan.gradients = state_bytes;
     plan.optimizer = 2 * state_bytes + (shape.state.master ? count * size_of(DType::FP32) : 0);
-    plan.activations = measure.used();
+    plan.activations = std::max(for_batches.used(), for_sampling.used());
     plan.workspace = Ops::workspace_bytes(gpt2_ops_config(layout, shape, options));
     return plan;
 }
 
-// A model in training: everything that lies on the device.
+// A model: everything that lies on the device.
 struct GPT2 {
     // `build` runs after the ops are made, so that their libraries load and plan meanwhile.
     GPT2(Device& device, const ParameterLayout& layout, const RunShape& shape, const Options& options,
@@ -222,7 +238,7 @@ struct GPT2 {
             device.zero(buffer.data(), bytes);
             return buffer;
         };
-        if (!state.m.data()) {
+        if (shape.trains && !state.m.data()) {
             state.m = zeros(plan.gradients, "the first moments");
             state.v = zeros(plan.gradients, "the second moments");
         }
@@ -279,16 +295,14 @@ void block_forward(Ops& ops, const BlockActivations& a, Out<2> branch, const Blo
     ops.linear_gelu(a.gelu, a.up, a.ln2.y, w.up);      // (N, 4C)
 }
 
-// Runs up to the final norm. The batch may be smaller than the training one.
-Activations gpt2_forward(GPT2& model, const Batch& batch) {
+// Runs up to the final norm.
+void gpt2_forward(GPT2& model, const Activations& acts, const Batch& batch) {
     Ops& ops = model.ops;
     const Parameters<In>& w = model.weights;
-    Arena arena(model.activation_memory.data());
-    Activations acts = gpt2_activations(arena, model.layout, batch.B, batch.T, model.shape.recompute);
     model.device.upload(acts.inputs.data, batch.inputs.data(), acts.inputs.bytes());
     model.device.upload(acts.targets.data, batch.targets.data(), acts.targets.bytes());
 
-    ops.embed(acts.blocks[0].ln1.x, acts.inputs, w.wte, w.wpe);
+    ops.embed(acts.blocks[0].ln1.x, acts.inputs, w.wte, w.wpe.slice(acts.blocks[0].attention.past, batch.T));
     ops.layernorm(acts.blocks[0].ln1, w.blocks[0].ln1);
     for (size_t l = 0; l < w.blocks.size(); l++) {
         const BlockActivations& a = acts.blocks[l];
@@ -298,6 +312,13 @@ Activations gpt2_forward(GPT2& model, const Batch& batch) {
         ops.add_layernorm(last ? acts.lnf : acts.blocks[l + 1].ln1, a.ln2.x, acts.branch,
                           last ? w.lnf : w.blocks[l + 1].ln1);
     }
+}
+
+// The batch may have any shape with no more tokens than the planned one.
+Activations gpt2_forward(GPT2& model, const Batch& batch) {
+    Arena arena(model.activation_memory.data());
+    Activations acts = gpt2_activations(arena, model.layout, batch.B, batch.T, model.shape.recompute);
+    gpt2_forward(model, acts, batch);
     return acts;
 }
 
@@ -309,8 +330,7 @@ Out<2> gpt2_logits(GPT2& model, const Activations& acts, int64_t first) {
     return logits;
 }
 
-// The sum of the batch's losses.
-double gpt2_loss(GPT2& model, const Batch& batch) {
+std::vector<float> gpt2_losses(GPT2& model, const Batch& batch) {
     const Activations acts = gpt2_forward(model, batch);
     for (int64_t first = 0; first < acts.losses.size(); first += kHeadRows) {
         const Out<2> logits = gpt2_logits(model, acts, first);
@@ -318,14 +338,17 @@ double gpt2_loss(GPT2& model, const Batch& batch) {
         model.ops.cross_entropy(acts.losses.slice(first, rows), logits, acts.targets.slice(first, rows),
                                 model.layout.config().V);
     }
-    model.ops.add_sum(model.total, acts.losses);
-    return model.take_total();
+    return download_floats(model.device, acts.losses.data, acts.losses.size());
 }
 
-std::vector<float> gpt2_next_logits(GPT2& model, const std::vector<int32_t>& context) {
-    Batch batch(1, int64_t(context.size()));
-    batch.inputs = context;
-    const Out<2> last_row = gpt2_logits(model, gpt2_forward(model, batch), batch.T - 1);
+// The logits after `tokens`, which follow the `past` tokens that earlier calls left in the cache.
+std::vector<float> gpt2_next_logits(GPT2& model, const std::vector<int32_t>& tokens, int64_t past) {
+    Batch batch(1, int64_t(tokens.size()));
+    batch.inputs = tokens;
+    Arena arena(model.activation_memory.data());
+    const Activations acts = gpt2_cached_activations(arena, model.layout, model.shape.window, past, batch.T);
+    gpt2_forward(model, acts, batch);
+    const Out<2> last_row = gpt2_logits(model, acts, batch.T - 1);
     return download_floats(model.device, last_row.data, model.layout.config().V);
 }
 
@@ -451,24 +474,30 @@ struct Trainer {
         return result;
     }
 
-    void validate(ValidationLoader& loader) {
-        Batch batch(job.shape.B, job.shape.T);
-        double sum = 0;
-        for (int64_t i = 0; i < loader.distinct_batches(); i++) {
+    void evaluate() {
+        const auto losses = [&](const Batch& batch) {
             interrupts.check_signals();
-            const int64_t repeats = loader.read(batch, i);
-            sum += double(repeats) * gpt2_loss(model, batch);
+            return gpt2_losses(model, batch);
+        };
+        const bool now_due = due(job.options.val_every);
+        if (data.validation && (now_due || run.step == 0)) {
+            const double loss = mean_loss(losses, *data.validation);
+            report.validation(run.step, loss);
+            if (finished()) guard.observe_final_loss(loss);
         }
-        report.validation(run.step, sum / double(loader.total_targets()));
-        if (finished()) guard.observe_final_loss(sum);
+        if (data.hellaswag && now_due) {
+            report.hellaswag(run.step, data.hellaswag->count_correct(losses, job.shape.B * job.shape.T),
+                             data.hellaswag->examples());
+        }
+        run.evaluated = true;
     }
 
     void sample() {
-        const auto next_logits = [&](const std::vector<int32_t>& context) {
+        const auto next_logits = [&](const std::vector<int32_t>& tokens, int64_t past) {
             interrupts.check_signals();
-            return gpt2_next_logits(model, context);
+            return gpt2_next_logits(model, tokens, past);
         };
-        print_sample(next_logits, *data.tokenizer, job.options.sample_length, job.shape.T);
+        print_sample(next_logits, data.tokenizer, job.options.sample_length, job.shape.window);
     }
 
     bool finished() const { return run.step >= data.schedule.steps; }
@@ -480,10 +509,7 @@ struct Trainer {
     void loop() {
         const Options& options = job.options;
         for (bool first = true;; first = false) {
-            if (data.validation && !run.evaluated && (run.step == 0 || due(options.val_every)))
-                validate(*data.validation);
-            run.evaluated = true;
-
+            if (!run.evaluated) evaluate();
             if (finished()) {
                 checkpoints.save_last(run);
             } else if (guard.healthy() && (due(options.save_every) || interrupts.save_wanted())) {
@@ -522,15 +548,47 @@ struct Trainer {
     }
 };
 
-void init_only(const Job& job, PhaseTimes& phases) {
+// ---------------------------------------------------------------------------------------------------
+// 7. The commands. In each, all that can be refused comes first, and the slow work after it.
+
+void fit_memory(Job& job, int64_t free_bytes) {
+    job.fit_memory([&](const RunShape& shape) { return gpt2_plan_memory(job.model.layout, shape, job.options); },
+                   free_bytes);
+}
+
+GPT2 build_for_inference(Device& device, Job& job) {
+    fit_memory(job, device.free_bytes());
+    return {device, job.model.layout, job.shape, job.options, [&] { return gpt2_build(device, job); }};
+}
+
+void run_generate(Job& job) {
+    Device device;
+    Tokenizer tokenizer = job.find_tokenizer();
+    const Generation request = open_generation(job, tokenizer);
+    job.shape.T = job.shape.window = request.window;
+    GPT2 model = build_for_inference(device, job);
+    generate([&](const auto& tokens, int64_t past) { return gpt2_next_logits(model, tokens, past); }, tokenizer,
+             request);
+}
+
+void run_eval(Job& job) {
+    Device device;
+    Tokenizer tokenizer = job.find_tokenizer();
+    Evaluation request = open_evaluation(job, tokenizer);
+    GPT2 model = build_for_inference(device, job);
+    evaluate([&](const Batch& batch) { return gpt2_losses(model, batch); }, job.shape.B * job.shape.T, request);
+}
+
+void run_init_only(const Job& job, PhaseTimes& phases) {
     Device device;
     job.require_room_for_weights(device.capacity_bytes());
+    const Tokenizer tokenizer = job.find_tokenizer();
     job.claim_folder();
     phases.finish("checks");
     const GPT2State state = gpt2_build(device, job);
     phases.finish("weights");
     if (job.folder) {
-        job.tidy_folder();
+        job.tidy_folder(tokenizer);
         const ParameterLayout& layout = job.model.layout;
         Download weights(&device, layout, state.weights.as(kPrecision), job.save_precision, kBlockElements);
         Progress progress("saving", layout.parameter_count() * size_of(job.save_precision));
@@ -540,17 +598,14 @@ void init_only(const Job& job, PhaseTimes& phases) {
     phases.print();
 }
 
-// All that can be refused comes first, and the slow work after it.
-void run(Job& job, PhaseTimes& phases) {
+void run_training(Job& job, PhaseTimes& phases) {
     const Options& options = job.options;
     const ParameterLayout& layout = job.model.layout;
-    if (options.init_only && !options.dry_run) return init_only(job, phases);
     if (nothing_left_to_do(job, options.steps)) return;
 
     std::optional<Device> device;
     if (job.needs_device()) device.emplace();
-    job.fit_memory([&](const RunShape& shape) { return gpt2_plan_memory(layout, shape, options); },
-                   device ? device->free_bytes() : INT64_MAX);
+    fit_memory(job, device ? device->free_bytes() : INT64_MAX);
     if (!JobData::wanted(job)) return;
     JobData data = JobData::open(job);
     if (options.dry_run || nothing_left_to_do(job, data.schedule.steps)) return;
@@ -562,18 +617,25 @@ void run(Job& job, PhaseTimes& phases) {
     const std::string libraries = model.ops.describe();
     phases.finish("libraries");
 
-    job.tidy_folder();
+    job.tidy_folder(data.tokenizer);
     const RunRecord start = starting_record(job, data, device->name() + " with " + libraries);
     const AdamWArrays& a = model.arrays;
     CheckpointWriter checkpoints(job.writer_settings(), *device, layout, {a.weights, a.master, a.m, a.v});
     checkpoints.warn_if_disk_is_small(start.step, data.schedule.steps);
     Reporter report(data.schedule.steps, job.tokens_per_step,
                     seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step),
-                    job.open_log());
+                    job.open_logs());
     Interrupts interrupts(phases.start(), options.save_minutes, options.max_minutes);
     print_settings(job, data, device->name(), libraries);
     phases.print();
     Trainer{model, job, data, report, checkpoints, interrupts, start}.train();
+}
+
+void run(Job& job, PhaseTimes& phases) {
+    if (job.options.command == Command::Generate) return run_generate(job);
+    if (job.options.command == Command::Eval) return run_eval(job);
+    if (job.options.init_only && !job.options.dry_run) return run_init_only(job, phases);
+    run_training(job, phases);
 }
 
 }  // namespace llmc

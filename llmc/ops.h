@@ -62,6 +62,10 @@ struct AttentionActivations {
     Out<2> qkv;            // (N, 3C): Q, K and V, each as H consecutive heads
     Out<2> y;              // (N, C)
     Tensor<float, 3> lse;  // (B, H, T): the log of each softmax's denominator
+
+    // For generation: this many rows of earlier tokens lie just before qkv. If there are any, N is 1 and lse is not
+    // written.
+    int64_t past = 0;
 };
 
 struct AttentionShape {
@@ -103,7 +107,7 @@ constexpr float kLargestWeight = 3e38F;
 
 // What a back end needs to know ahead, to size its workspace and to plan its kernels.
 struct OpsConfig {
-    AttentionShape attention;    // of training; ops also accept any that is no larger on any axis
+    AttentionShape attention;    // of training; forward ops also accept any with no more tokens
     int64_t largest_matrix = 0;  // in elements
     DType grad_dtype = DType::FP32;
     bool allow_tf32 = false;

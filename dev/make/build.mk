@@ -33,6 +33,11 @@ flags_cuda-fp32 = $(RELEASE)
 flags_emulated-bf16 := $(EMULATED) -DLLMC_BF16
 flags_emulated-fp32 := $(EMULATED)
 
+# Code that runs once compiles in half the time without optimisation.
+build/host/llmc/cli/%.o build/host/llmc/checkpoint/%.o build/host-checked/%.o: private EXTRA_FLAGS := -O0
+build/host/llmc/tokenizer/vocabulary_%.o: private EXTRA_FLAGS := -O0
+build/host-checked/llmc/random/%.o build/host-checked/llmc/base/%.o: private EXTRA_FLAGS :=
+
 objects = $(patsubst %,build/$1/%.o,$2)
 HOST_OBJECTS := $(call objects,host,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
 CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
@@ -59,14 +64,14 @@ libraries_emulated-fp32 := $(SANITIZERS)
 UPDATE_FROM = @mkdir -p $(@D) && { $1; } >$@.new && { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
 
 build/compiler.found: FORCE
-	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh xxhash && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
+	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh common && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
 build/blas.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/require.sh blas)
 build/cuda-%.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/find_cuda.sh $*)
 
 SAY = @mkdir -p $(@D) && echo "  $1 $(patsubst build/%,%,$@)"
-COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(TEST_FLAGS) $(CXXFLAGS) -MMD -MP -x c++ -c $< -o $@
+COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(EXTRA_FLAGS) $(CXXFLAGS) -MMD -MP -x c++ -c $< -o $@
 Q := $(if $(V),,@)
 
 # $1: the build. $2: what it has probed for.
@@ -81,7 +86,7 @@ build/$1/train_gpt2: build/$1/train_gpt2.cu.o $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1)
 endef
-LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -ldl -o $@
+LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -lpcre2-8 -ldl -o $@
 
 # nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend, which is slow
 # to compile and gains nothing from optimisation.

@@ -4,7 +4,7 @@ set -euo pipefail
 
 mode=$1
 shift
-tools=.deps/lint/bin
+tools=.deps/test/bin
 mapfile -t sources < <(find ./*.cu llmc dev -name '*.cu' -o -name '*.cpp' | sort)
 mapfile -t headers < <(find llmc dev -name '*.h' -o -name '*.cuh')
 
@@ -19,6 +19,7 @@ shellcheck -x .ci/run dev/make/*.sh
 $tools/ruff format --check dev
 $tools/ruff check dev
 $tools/mypy
+$tools/mypy --config-file dev/tools/pyproject.toml
 
 # The CUDA sources are read as the emulator compiles them.
 # shellcheck disable=SC2016  # the inner shell expands these

@@ -18,6 +18,13 @@ blas() {
 
 xxhash() { links $'#define XXH_INLINE_ALL\n#include <xxhash.h>\nint main() { return XXH3_64bits("", 0) == 0; }'; }
 
+pcre2() { links $'#define PCRE2_CODE_UNIT_WIDTH 8\n#include <pcre2.h>\nint main() { pcre2_code_free(0); }' -lpcre2-8; }
+
+json() { links $'#if !__has_include(<nlohmann/json.hpp>)\n#error\n#endif\nint main() {}'; }
+
+# What every build needs, in one installation.
+common() { xxhash && pcre2 && json; }
+
 gtest() { links $'#include <gtest/gtest_prod.h>\nint main() {}' -lgtest_main -lgtest -pthread; }
 
 fuzzer() { CXX=clang++ links 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' -fsanitize=fuzzer,address; }
@@ -31,7 +38,7 @@ linters() { hash clang-format-14 clang-tidy-14 shellcheck 2>/dev/null; }
 case $1 in
 compiler) what="A C++ compiler" packages=(g++) ;;
 blas) what=OpenBLAS packages=(libopenblas-dev) ;;
-xxhash) what=xxHash packages=(libxxhash-dev) ;;
+common) what="xxHash, PCRE2 or nlohmann/json" packages=(libxxhash-dev libpcre2-dev nlohmann-json3-dev) ;;
 gtest) what=GoogleTest packages=(libgtest-dev) ;;
 fuzzer) what=libFuzzer packages=(clang libclang-rt-dev) ;;
 cross) what="A compiler for aarch64" packages=(g++-aarch64-linux-gnu) ;;

@@ -1,23 +1,26 @@
 # Tests, checks and benchmarks. docs/testing.md describes them.
-.PHONY: test test-programs test-gpu test-golden fuzz cross-check lint format bench-cpu bench-startup
+.PHONY: test test-programs test-gpu test-golden test-reference bench-generate fuzz cross-check lint format bench-cpu bench-startup
 
 OP_TESTS := $(wildcard dev/test/ops/*.cpp)
 UNIT_TESTS := $(wildcard dev/test/unit/*.cpp)
 GTEST := -lgtest_main -lgtest
 
-build/gtest.found build/fuzzer.found build/cross.found: build/%.found:
-	$(call UPDATE_FROM,dev/make/require.sh $*)
+build/gtest.found build/fuzzer.found build/cross.found: build/%.found: build/compiler.found
+	$(call UPDATE_FROM,dev/make/require.sh $* && cat $<)
 
-# Test code takes long to optimise and little time to run.
+# Test code knows only the precision, so builds share it. It takes long to optimise and little time to run.
+flags_tests-fp32 := -O0
+flags_tests-bf16 := -O0 -DLLMC_BF16
+$(foreach b,tests-fp32 tests-bf16,$(eval $(call compile_rule,$b,gtest)))
+build/tests-%/dev/test/ops/reference.cpp.o: private EXTRA_FLAGS := -O2
+
 define test_rules
-build/$1/test_gpt2: $(call objects,$1,test_gpt2.cu $(OP_TESTS)) $(objects_$1)
+build/$1/test_gpt2: $(call objects,tests-$(if $(filter %bf16,$1),bf16,fp32),test_gpt2.cu $(OP_TESTS)) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1,$(GTEST))
 build/$1/startup_limits: $(call objects,$1,dev/bench/startup_limits.cpp) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1)
-$(call objects,$1,test_gpt2.cu $(OP_TESTS)): | build/gtest.found
-$(call objects,$1,test_gpt2.cu $(filter %_test.cpp,$(OP_TESTS))): private TEST_FLAGS := -O0
 endef
 $(foreach b,$(BUILDS),$(eval $(call test_rules,$b)))
 
@@ -25,25 +28,29 @@ build/host-checked/unit_tests: $(call objects,host-checked,$(UNIT_TESTS)) $(obje
 	$(call SAY,link)
 	$Q$(call LINK,cpu-checked,$(GTEST))
 $(call objects,host-checked,$(UNIT_TESTS)): | build/gtest.found
-$(call objects,host-checked,$(UNIT_TESTS)): private TEST_FLAGS := -O0
+
+build/encode: $(call objects,host-checked,dev/test/encode.cpp) $(objects_cpu-checked)
+	$(call SAY,link)
+	$Q$(call LINK,cpu-checked)
 
 build/faulty_io.so: dev/test/faulty_io.cpp
 	$(call SAY,compile)
 	$Q$(CXX) -std=c++17 $(WARNINGS) -shared -fPIC $< -ldl -o $@
 
 # .deps/NAME is a virtual environment with dev/requirements/NAME.txt in it.
-.deps/%/installed: dev/requirements/%.txt
+.deps/%/installed: dev/requirements/%.txt dev/tools/pyproject.toml
 	@dev/make/require.sh venv
 	@echo "installing $< into $(@D)"
-	@python3 -m venv $(@D) && $(@D)/bin/python -m pip install -q -r $< && touch $@
+	@python3 -m venv $(@D) && $(@D)/bin/python -m pip install -q --no-compile -r $< && touch $@
 
 TESTED_BUILDS := cpu cpu-checked emulated-bf16 emulated-fp32 $(if $(HAVE_NVCC),cuda-bf16 cuda-fp32)
-test-programs: $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so
+test-programs: $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
 
 PYTEST = env -u MAKEFLAGS -u MAKELEVEL .deps/test/bin/python -m pytest $(PYTEST_FLAGS)
 
 test: test-programs .deps/test/installed
-	$(PYTEST) -n $(shell nproc) -m 'not gpu and not slow'
+	$(PYTEST) -n $(shell nproc) -m 'not gpu and not slow and not reference'
+	$(PYTEST) -n $(shell nproc) dev/tools
 	$(if $(GPU),$(PYTEST) -m gpu,@echo "no GPU here: the tests of the real CUDA builds were skipped")
 
 test-gpu: test-programs .deps/test/installed
@@ -52,13 +59,18 @@ test-gpu: test-programs .deps/test/installed
 test-golden: build/cpu/train_gpt2 .deps/test/installed
 	$(PYTEST) -m slow
 
+# Against transformers. REFERENCE=tiny takes a random model only, and downloads none.
+test-reference: build/cpu/train_gpt2 build/encode .deps/reference/installed
+	.deps/reference/bin/python -m pytest -m reference dev/test/cli/test_reference.py $(if $(filter tiny,$(REFERENCE)),-k tiny)
+	$(if $(filter tiny,$(REFERENCE)),,.deps/reference/bin/python -m pytest -m reference dev/tools)
+
 FUZZ_SECONDS ?= 120
 FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) llmc/cpu/device.cpp)
 build/fuzz/%.o: % build/compiler.found build/fuzzer.found
 	$(call SAY,compile)
 	$Qclang++ -std=c++17 -I. -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
 build/fuzz/fuzz: $(FUZZ_OBJECTS)
-	clang++ $(SANITIZERS) -fsanitize=fuzzer $^ -o $@
+	clang++ $(SANITIZERS) -fsanitize=fuzzer $^ -lpcre2-8 -o $@
 fuzz: build/fuzz/fuzz
 	@mkdir -p build/fuzz/corpus
 	$< -max_total_time=$(FUZZ_SECONDS) -max_len=40000 -timeout=10 -close_fd_mask=2 -artifact_prefix=build/fuzz/ \
@@ -71,12 +83,16 @@ build/aarch64/%.o: % build/compiler.found build/cross.found
 	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) $(if $(filter llmc/random/% llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
 cross-check: $(CROSS_OBJECTS)
 
-lint format: .deps/lint/installed
+lint format: build/compiler.found .deps/test/installed
 	@dev/make/require.sh linters && dev/make/require.sh gtest
 	dev/make/lint.sh $@ $(shell dev/make/require.sh blas | sed -n 's/^FLAGS=//p')
 
-bench-cpu: train_gpt2 .deps/bench/installed
-	.deps/bench/bin/python dev/bench/cpu_step.py ./train_gpt2
+bench-cpu: train_gpt2 .deps/reference/installed
+	.deps/reference/bin/python dev/bench/cpu_step.py ./train_gpt2
+
+bench-generate: .deps/reference/installed
+	+@$(MAKE) $(if $(GPU),train_gpt2cu,train_gpt2)
+	.deps/reference/bin/python dev/bench/generate.py ./$(if $(GPU),train_gpt2cu,train_gpt2)
 
 # MODEL is d72 on a GPU and d24 on the CPU, unless it is given.
 BENCH_BUILD = build/$(if $(GPU),$(CUDA_BUILD),cpu)

@@ -33,7 +33,9 @@ std::string path_of(int descriptor) {
     return {path, size_t(std::max<ssize_t>(length, 0))};
 }
 
-bool is_log(const std::string& path) { return path.find("main.log") != std::string::npos; }
+bool is_log(const std::string& path) {
+    return path.find("main.log") != std::string::npos || path.find("metrics.jsonl") != std::string::npos;
+}
 
 bool fails(const char* call, const std::string& path) {
     static std::atomic<long> calls{0};

@@ -4,7 +4,8 @@
 #include "llmc/base/checksum.h"
 #include "llmc/checkpoint/state_file.h"
 #include "llmc/cli/options.h"
-#include "llmc/data/tokenizer.h"
+#include "llmc/infer/hellaswag.h"
+#include "llmc/tokenizer/tokenizer.h"
 #include "llmc/train/run_log.h"
 
 namespace {
@@ -52,14 +53,18 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         verify_stored(ParameterLayout(model.config), {model.weights});
     });
     attempt([&] {
-        TrainLoader loader(Corpus("-i", path, kByteVocabulary), {2, 4});
+        Tokenizer as_bytes("", {}, kByteVocabulary);
+        TrainLoader loader(Corpus("-i", path, kByteVocabulary, as_bytes), {2, 4});
         Batch batch(3, 4);
         loader.read(batch, 5);
         loader.corpus().fingerprints();
     });
     attempt([&] {
-        const Tokenizer tokenizer = Tokenizer::for_model(path, kMaxVocabulary);
-        tokenizer.decode(tokenizer.end_of_text());
+        Tokenizer tokenizer(path, {}, kMaxVocabulary);
+        for (const int32_t id : tokenizer.encode("ab abba  b\n", "a text")) tokenizer.decode(id);
+    });
+    attempt([&] {
+        HellaSwag(path, 300, 8).count_correct([](const Batch& b) { return std::vector<float>(b.B * b.T); }, 24);
     });
     attempt([&] { use_state(read_llmc_state(File::open_to_read(path), {1, 8, 1, 2, 2, 2})); });
     attempt([&] { use_state(read_state(File::open_to_read(path))); });

@@ -7,7 +7,7 @@
 namespace llmc {
 namespace {
 
-constexpr int64_t kTrialBlocks = 48;
+constexpr int64_t kTrialBlocks = 24;
 constexpr int64_t kSector = 4096;  // direct reads are whole multiples of this, in the file and in memory
 
 }  // namespace

@@ -23,7 +23,9 @@ struct Tensor {
 
     // `count` entries along the first axis, starting at `first`.
     Tensor slice(int64_t first, int64_t count) const {
-        Tensor part{data + first * (size() / shape[0]), shape};
+        Tensor part{data, shape};
+        part.shape[0] = 1;
+        if (data) part.data += first * part.size();
         part.shape[0] = count;
         return part;
     }

@@ -4,7 +4,7 @@
 #include <cstdio>
 
 #include "llmc/checkpoint/checkpoint.h"
-#include "llmc/data/tokenizer.h"
+#include "llmc/tokenizer/tokenizer.h"
 
 namespace llmc {
 namespace {
@@ -71,7 +71,8 @@ void inspect_state(File file) {
 
 void inspect_shard(const std::string& path) {
     constexpr int64_t kChunk = 1 << 20, kAnyVocabulary = 1 << 16;
-    Corpus corpus("inspect", path, kAnyVocabulary);
+    Tokenizer none("", {}, kAnyVocabulary);
+    Corpus corpus("inspect", path, kAnyVocabulary, none);
     row("kind", "token shard");
     row("tokens", std::to_string(corpus.tokens()));
     std::vector<int32_t> tokens;
@@ -85,7 +86,7 @@ void inspect_shard(const std::string& path) {
 }
 
 void inspect_tokenizer(const std::string& path) {
-    const Tokenizer tokenizer = Tokenizer::for_model(path, kMaxVocabulary);
+    const Tokenizer tokenizer(path, {}, kMaxVocabulary);
     row("kind", "tokenizer");
     row("tokens", std::to_string(tokenizer.size()));
     row("end of text", std::to_string(tokenizer.end_of_text()));
@@ -139,7 +140,7 @@ void inspect(const std::string& path) {
     if (has_magic(file, Magic::Model)) return inspect_model(path);
     if (has_magic(file, Magic::State) || has_magic(file, Magic::LlmcState)) return inspect_state(std::move(file));
     if (has_magic(file, Magic::Shard)) return inspect_shard(path);
-    if (has_magic(file, Magic::Tokenizer)) return inspect_tokenizer(path);
+    if (has_magic(file, Magic::Tokenizer) || ends_with(path, ".json")) return inspect_tokenizer(path);
     fail("'%s' is %s; inspect takes a model, a state, a shard, a tokenizer or a run's folder", path.c_str(),
          describe_kind(file).c_str());
 }

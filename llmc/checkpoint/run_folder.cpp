@@ -107,7 +107,9 @@ void RunFolder::begin(int64_t step) const {
 
 // A checkpoint promises the log up to its step.
 void RunFolder::sync_logs() const {
-    if (exists(log_path())) File::open_to_read(log_path()).sync();
+    for (const std::string& path : {log_path(), metrics_path()}) {
+        if (exists(path)) File::open_to_read(path).sync();
+    }
 }
 
 void RunFolder::commit(int64_t step) const {

@@ -37,6 +37,7 @@ public:
 
     const std::string& path() const { return path_; }
     std::string log_path() const { return path_ + "/main.log"; }
+    std::string metrics_path() const { return path_ + "/metrics.jsonl"; }
     std::string model_path(int64_t step) const;
     std::string state_path(int64_t step, int64_t rank) const;
 

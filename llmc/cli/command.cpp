@@ -25,7 +25,7 @@ int run_command(int argc, char** argv, const std::function<void(const Options&)>
         }
         const Options options = parse_options(arguments);
         if (options.help) {
-            fputs(help_text(argv[0]).c_str(), stdout);
+            fputs(help_text(argv[0], options.command).c_str(), stdout);
         } else if (options.version) {
             printf("train_gpt2 %s\n", kVersion);
         } else {

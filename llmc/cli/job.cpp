@@ -12,7 +12,6 @@
 namespace llmc {
 namespace {
 
-constexpr const char* kHellaSwagPath = "dev/data/hellaswag/hellaswag_val.bin";
 constexpr int64_t kLongestTextTail = 1 << 20;
 
 // Copies of a one-process trainer would each train alone, on the same data and the same GPU.
@@ -28,9 +27,7 @@ void refuse_several_processes(const Options& options) {
 }
 
 Options supported(Options options) {
-    refuse_several_processes(options);
-    if (options.hellaswag && exists(kHellaSwagPath)) fail_usage("-h 1: this version cannot score HellaSwag; use -h 0");
-    if (options.hellaswag) notice("-h 1: there is no %s, so HellaSwag is not scored", kHellaSwagPath);
+    if (options.command == Command::Train) refuse_several_processes(options);
     if ((options.save_every > 0 || options.save_minutes > 0 || options.max_minutes > 0) && options.output.empty()) {
         notice("nothing will be saved without -o DIR");
     }
@@ -55,7 +52,7 @@ StateFormat state_format(const Options& options, DType precision) {
 }
 
 RunShape run_shape(const Options& options, const GPT2Config& config, DType precision) {
-    const int64_t B = options.batch,
+    const int64_t B = options.command == Command::Generate ? 1 : options.batch,
                   T = options.has("--seq-len") ? options.seq_len : std::min(options.seq_len, config.maxT);
     if (T > config.maxT) fail_usage("-t %ld is more than the model's context; use -t %ld or less", T, config.maxT);
     if (B * T > kMaxMicroBatchTokens) {
@@ -64,7 +61,9 @@ RunShape run_shape(const Options& options, const GPT2Config& config, DType preci
             "large batch",
             B, T, B * T, kMaxMicroBatchTokens);
     }
-    return {B, T, Recompute(options.recompute), state_format(options, precision)};
+    if (options.command != Command::Train) return {B, T, Recompute::Blocks, {}, false};
+    const int64_t window = options.sample_every > 0 ? std::min(T, options.sample_length) : 0;
+    return {B, T, Recompute(options.recompute), state_format(options, precision), true, window};
 }
 
 int64_t step_tokens(const Options& options, const RunShape& shape) {
@@ -82,6 +81,23 @@ int64_t step_tokens(const Options& options, const RunShape& shape) {
 template <class T>
 T meaning_of(const std::string& word, std::initializer_list<std::pair<const char*, T>> meanings) {
     return std::find_if(meanings.begin(), meanings.end(), [&](const auto& m) { return word == m.first; })->second;
+}
+
+// The run's models then carry their tokenizer, wherever the folder goes.
+void keep_copy_of(const Tokenizer& tokenizer, const RunFolder& folder) {
+    if (tokenizer.file_name().empty()) return;
+    std::vector<std::string> different;
+    for (const char* name : {Tokenizer::kBinName, Tokenizer::kJsonName}) {
+        const std::string path = folder.path() + "/" + name;
+        if (!exists(path)) continue;
+        if (File::open_to_read(path).read_prefix(INT32_MAX) == tokenizer.file_content()) return;
+        different.emplace_back(name);
+    }
+    if (!different.empty())
+        notice("another tokenizer was here, and is now in '%s'", folder.set_aside({}, "previous", different).c_str());
+    AtomicFile copy(folder.path() + "/" + tokenizer.file_name());
+    copy.file().append(tokenizer.file_content());
+    copy.commit();
 }
 
 Schedule make_schedule(const Job& job, const Corpus& corpus) {
@@ -126,8 +142,8 @@ void Job::fit_memory(const Planner& planner, int64_t free_bytes) {
     const MemoryBudget budget(planner, available, options.total_batch > 0 ? tokens_per_step / shape.T : 0, can_be_lean);
 
     // A batch that is too large is the user's to lower. Only a model that is too large changes the numerics.
-    const bool may_choose = can_be_lean && options.state == "auto" && !options.has("--master-weights");
-    const RunShape least{1, shape.T, Recompute::Blocks, shape.state};
+    const bool may_choose = shape.trains && can_be_lean && options.state == "auto" && !options.has("--master-weights");
+    const RunShape least{1, shape.T, Recompute::Blocks, shape.state, shape.trains, shape.window};
     if (may_choose && !budget.fits(least)) {
         shape.state = StateFormat::lean();
         if (budget.fits(shape)) {
@@ -147,18 +163,30 @@ void Job::require_room_for_weights(int64_t free_bytes) const {
          format_bytes(bytes).c_str(), format_bytes(free_bytes).c_str());
 }
 
+Tokenizer Job::find_tokenizer() const {
+    std::vector<std::string> folders;
+    if (model.file) folders.push_back(folder_of(model.file->path()));
+    if (options.has("--train-data")) folders.push_back(folder_of(options.train_data));
+    if (options.has("--val-data")) folders.push_back(folder_of(options.val_data));
+    folders.emplace_back(".");
+    return {options.tokenizer, folders, model.layout.config().V};
+}
+
 void Job::claim_folder() const {
     if (folder) folder->lock();
 }
 
-void Job::tidy_folder() const {
+void Job::tidy_folder(const Tokenizer& tokenizer) const {
     if (!folder) return;
     folder->remove_temporary_files();
     if (!passed_over.empty())
         notice("the checkpoints that were passed over are kept in '%s'",
                folder->set_aside(passed_over, "damaged").c_str());
-    if (options.resume) return;
+    if (!options.resume) set_aside_earlier_run();
+    keep_copy_of(tokenizer, *folder);
+}
 
+void Job::set_aside_earlier_run() const {
     const RunFolder::Contents found = folder->contents();
     std::vector<int64_t> steps = found.complete;
     steps.insert(steps.end(), found.interrupted.begin(), found.interrupted.end());
@@ -167,14 +195,19 @@ void Job::tidy_folder() const {
     std::copy_if(found.unmarked.begin(), found.unmarked.end(), std::back_inserter(steps),
                  [&](int64_t step) { return step > 0 || !own_start; });
     if (steps.empty()) return;
-    notice("'%s' held an earlier run, which is now in '%s'; -y 1 would have gone on with it", folder->path().c_str(),
-           folder->set_aside(steps, "previous", {"main.log"}).c_str());
+    notice(
+        "'%s' held an earlier run, which is now in '%s'; -y 1 would have gone on with it", folder->path().c_str(),
+        folder->set_aside(steps, "previous", {"main.log", "metrics.jsonl", Tokenizer::kBinName, Tokenizer::kJsonName})
+            .c_str());
 }
 
-std::optional<File> Job::open_log() const {
+std::optional<LogFiles> Job::open_logs() const {
     if (!folder) return std::nullopt;
-    if (!resumed) return File::create(folder->log_path());
-    return reopen_log(folder->log_path(), resumed->state.record.step, resumed->state.record.evaluated);
+    const auto open = [&](const std::string& path) {
+        return resumed ? reopen_log(path, resumed->state.record.step, resumed->state.record.evaluated)
+                       : File::create(path);
+    };
+    return LogFiles{open(folder->log_path()), open(folder->metrics_path())};
 }
 
 CheckpointWriter::Settings Job::writer_settings() const {
@@ -195,26 +228,35 @@ JobData JobData::open(const Job& job) {
     const int64_t B = job.shape.B, T = job.shape.T;
     const bool validates = o.val_every > 0 && o.val_batches != 0;
 
+    Tokenizer tokenizer = job.find_tokenizer();
     // -a 1 trains on the validation data, and needs -i only to take a text's tail.
     const bool reads_train = !o.overfit || (o.has("--train-data") && !o.has("--val-data"));
-    Corpus train = reads_train ? Corpus("-i", o.train_data, config.V) : Corpus("-j", o.val_data, config.V);
+    Corpus train =
+        reads_train ? Corpus("-i", o.train_data, config.V, tokenizer) : Corpus("-j", o.val_data, config.V, tokenizer);
     std::optional<Corpus> validation;
     if (!reads_train) {
         validation = train;
     } else if (train.is_text() && !o.has("--val-data")) {
         validation = train.split_tail(std::min(train.tokens() / 10, kLongestTextTail));
     } else if (o.overfit || (validates && (o.has("--val-data") || exists(o.val_data)))) {
-        validation.emplace("-j", o.val_data, config.V);
+        validation.emplace("-j", o.val_data, config.V, tokenizer);
     } else if (validates) {
         notice("no validation, because -j is not given");
     }
     if (o.overfit) train = *validation;
 
     const DataOrder order = choose_data_order(job, train);
-    JobData data{TrainLoader(train, order), {}, {}, make_schedule(job, train), {}};
+    JobData data{TrainLoader(train, order), {}, {}, std::move(tokenizer), make_schedule(job, train), {}};
     if (job.folder) data.shard_fingerprints = train.fingerprints();
     if (validates && validation) data.validation.emplace(*validation, B, T, o.val_batches);
-    if (o.sample_every > 0 || !o.tokenizer.empty()) data.tokenizer = Tokenizer::for_model(o.tokenizer, config.V);
+    if (o.hellaswag && (o.has("--hellaswag-data") || exists(o.hellaswag_data))) {
+        data.hellaswag.emplace(o.hellaswag_data, config.V, T);
+    } else if (o.hellaswag) {
+        notice("-h 1: there is no %s, so HellaSwag is not scored; `gpt2tool prepare hellaswag` makes it",
+               o.hellaswag_data.c_str());
+    }
+    const std::string& no_tokenizer = data.tokenizer.why_ids_only();
+    if (o.sample_every > 0 && !no_tokenizer.empty()) notice("samples will show token ids: %s", no_tokenizer.c_str());
     if (T < config.maxT) notice("-t %ld trains only the first %ld of the model's %ld positions", T, T, config.maxT);
     return data;
 }
@@ -246,6 +288,7 @@ void print_settings(const Job& job, const JobData& data, const std::string& devi
                                 state.master ? " with FP32 masters" : "", name_of(state.dtype))},
         {"memory", strprintf("%s with -r %d", format_bytes(job.memory.total()).c_str(), int(job.shape.recompute))},
         {"data", strprintf("%ld tokens", data.train.corpus().tokens())},
+        {"tokenizer", data.tokenizer.describe()},
         {"step", strprintf("%ld tokens: %ld x (B %ld, T %ld)", job.tokens_per_step, job.micro_batches(), job.shape.B,
                            job.shape.T)},
         {"schedule",

@@ -7,10 +7,12 @@
 #include "llmc/checkpoint/writer.h"
 #include "llmc/cli/options.h"
 #include "llmc/data/loader.h"
-#include "llmc/data/tokenizer.h"
+#include "llmc/infer/hellaswag.h"
 #include "llmc/model/memory_plan.h"
 #include "llmc/model/model_file.h"
 #include "llmc/model/transfer.h"
+#include "llmc/tokenizer/tokenizer.h"
+#include "llmc/train/reporter.h"
 #include "llmc/train/schedule.h"
 
 namespace llmc {
@@ -37,10 +39,11 @@ struct Job {
     // Before the slow work: takes the folder's lock.
     void claim_folder() const;
 
-    // After it, when nothing is left to refuse: sets aside what is not this run's.
-    void tidy_folder() const;
+    // After it, when nothing is left to refuse: sets aside what is not this run's, and copies the tokenizer in.
+    void tidy_folder(const Tokenizer& tokenizer) const;
 
-    std::optional<File> open_log() const;
+    Tokenizer find_tokenizer() const;
+    std::optional<LogFiles> open_logs() const;
     CheckpointWriter::Settings writer_settings() const;
 
     // Without a GPU, --dry-run can still plan for one.
@@ -57,6 +60,9 @@ struct Job {
     TransferSettings transfer;
     Retention retention;
     MemoryPlan memory;
+
+private:
+    void set_aside_earlier_run() const;
 };
 
 // The job's data, opened and checked.
@@ -68,7 +74,8 @@ struct JobData {
 
     TrainLoader train;
     std::optional<ValidationLoader> validation;
-    std::optional<Tokenizer> tokenizer;  // absent when sampling is off
+    std::optional<HellaSwag> hellaswag;
+    Tokenizer tokenizer;
     Schedule schedule;
     std::vector<uint64_t> shard_fingerprints;
 };

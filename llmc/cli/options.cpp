@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <numeric>
+#include <utility>
 #include <variant>
 
 #include "llmc/base/error.h"
@@ -40,11 +41,11 @@ using O = Options;
 constexpr Flag kFlags[] = {
     heading("Model and data"),
     {"-e",  "--model",          "MODEL",  &O::model,          {}, "a model file or a run's folder; d6 ... d84; gpt3:c384 ... gpt3:c12288; or any shape, as gpt2:l4,c128,h4,t256,v257"},
-    {"-i",  "--train-data",     "GLOB",   &O::train_data,     {}, "token shards, or plain text for a model with v257"},
+    {"-i",  "--train-data",     "GLOB",   &O::train_data,     {}, "token shards, or plain text"},
     {"-j",  "--val-data",       "GLOB",   &O::val_data,       {}, "the same, for validation; unset, a text's last tenth serves"},
-    {"",    "--tokenizer",      "FILE",   &O::tokenizer,      {}, "decodes samples; unset, gpt2_tokenizer.bin if it is here"},
-    {"",    "--seed",           "N",      &O::seed,           {0, 4294967295.0}, "of the weights, the data order and the rounding"},
-    heading("Training"),
+    {"",    "--tokenizer",      "FILE",   &O::tokenizer,      {}, "a gpt2_tokenizer.bin or a tokenizer.json; unset, the one beside the model, beside the data, or here"},
+    {"",    "--seed",           "N",      &O::seed,           {0, 4294967295.0}, "of the weights, the data order and the rounding, or of generate's draws"},
+    heading("Batches and training"),
     {"-b",  "--batch",          "N",      &O::batch,          {1, 1 << 26}, "sequences in a micro-batch"},
     {"-t",  "--seq-len",        "N",      &O::seq_len,        {1, 1 << 20}, "tokens in a sequence; unset, no more than the model's context"},
     {"-d",  "--total-batch",    "N",      &O::total_batch,    {1, kMostSteps, true}, "tokens in a step, a multiple of -b times -t; -1 is one micro-batch"},
@@ -71,8 +72,18 @@ constexpr Flag kFlags[] = {
     {"-m",  "--val-batches",    "N",      &O::val_batches,    {0, kMostSteps, true}, "batches in a validation; -1 is all"},
     {"-s",  "--sample-every",   "N",      &O::sample_every,   kInterval, "steps between samples; 0 is off"},
     {"-g",  "--sample-length",  "N",      &O::sample_length,  kPositive, "tokens in a sample, counting the start token"},
-    {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kSwitch, "this version cannot score HellaSwag"},
+    {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kSwitch, "also score HellaSwag"},
+    {"",    "--hellaswag-data", "FILE",   &O::hellaswag_data, {}, "as `gpt2tool prepare hellaswag` writes it"},
+    {"",    "--json",           "",       &O::json,           {}, "print the results as one JSON object"},
     {"-lg", "--gpu-log-every",  "N",      &O::gpu_log_every,  kInterval, "steps between lines of GPU load, clocks and power; -1 is off"},
+    heading("Generation"),
+    {"",    "--prompt",         "TEXT",   &O::prompt,         {}, "to continue; unset, it is read from standard input"},
+    {"",    "--max-tokens",     "N",      &O::max_tokens,     kPositive, "to draw"},
+    {"",    "--temperature",    "X",      &O::temperature,    kReal, "0 is greedy"},
+    {"",    "--top-k",          "N",      &O::top_k,          kCount, "draw among the N likeliest tokens; 0 is all"},
+    {"",    "--top-p",          "X",      &O::top_p,          {0, 1}, "then among the fewest whose probabilities reach X"},
+    {"",    "--keep-going",     "",       &O::keep_going,     {}, "do not stop at the end-of-text token"},
+    {"",    "--logits",         "FILE",   &O::logits,         {}, "also write each draw's V logits there, as float32"},
     heading("Speed and memory"),
     {"-r",  "--recompute",      "0|1|2|3", &O::recompute,     {0, 3}, "recompute in the backward pass: nothing, GELU, also LayerNorm, whole blocks"},
     {"-w",  "--master-weights", "0|1",    &O::master_weights, kSwitch, "keep an FP32 copy of BF16 weights"},
@@ -91,7 +102,7 @@ constexpr Flag kFlags[] = {
     {"-pi", "--rendezvous",     "mpi|tcp|fs", &O::rendezvous, {}, "unused in one process; also -pm"},
     {"-pf", "--rendezvous-folder", "DIR", &O::rendezvous_folder, {}, "unused in one process; also -pp"},
     {"-ps", "--rendezvous-address", "IP", &O::rendezvous_address, {}, "unused in one process"},
-    heading("Instead of training"),
+    heading("Other"),
     {"",    "--dry-run",        "",       &O::dry_run,        {}, "check the inputs and print the memory plan; needs no GPU with --device-memory"},
     {"",    "--init-only",      "",       &O::init_only,      {}, "build the weights, print the times, and save them if -o is given"},
     {"",    "--help",           "",       &O::help,           {}, "print this text; so does -h without a number"},
@@ -103,9 +114,39 @@ constexpr Flag kFlags[] = {
 constexpr std::pair<const char*, const char*> kAliases[] = {{"-pm", "-pi"}, {"-pp", "-pf"}};
 
 // These are not recorded in a checkpoint.
-constexpr std::string_view kLaunchFlags[] = {
-    "--model",     "--output", "--resume",        "--staging",    "--host-memory",       "--device-memory",
-    "--processes", "--rank",   "--gpus-per-node", "--rendezvous", "--rendezvous-folder", "--rendezvous-address"};
+constexpr std::string_view kLaunchFlags[] = {"--model",
+                                             "--tokenizer",
+                                             "--output",
+                                             "--resume",
+                                             "--staging",
+                                             "--host-memory",
+                                             "--device-memory",
+                                             "--processes",
+                                             "--rank",
+                                             "--gpus-per-node",
+                                             "--rendezvous",
+                                             "--rendezvous-folder",
+                                             "--rendezvous-address"};
+
+// Training takes every flag but those that only a subcommand lists.
+constexpr std::string_view kEverywhere =
+    " --model --tokenizer --seq-len --tf32 --staging --host-memory --help --version ";
+constexpr std::string_view kGenerateToo = " --seed ",
+                           kGenerateOnly =
+                               " --prompt --max-tokens --temperature --top-k --top-p --keep-going --logits ";
+constexpr std::string_view
+    kEvalToo = " --train-data --val-data --batch --val-batches --hellaswag --hellaswag-data --attention ",
+    kEvalOnly = " --json ";
+constexpr const char* kCommandNames[] = {"training", "generate", "eval"};
+
+bool applies_to(const Flag& flag, Command command) {
+    const auto in = [&](std::string_view list) {
+        return list.find(strprintf(" %s ", flag.long_name)) != std::string::npos;
+    };
+    if (command == Command::Generate) return in(kEverywhere) || in(kGenerateToo) || in(kGenerateOnly);
+    if (command == Command::Eval) return in(kEverywhere) || in(kEvalToo) || in(kEvalOnly);
+    return !in(kGenerateOnly) && !in(kEvalOnly);
+}
 
 bool describes_run(const Flag& flag) {
     return !std::holds_alternative<bool O::*>(flag.field) &&
@@ -181,8 +222,10 @@ const Flag* find_flag(std::string name) {
 
 [[noreturn]] void refuse_unknown(const std::string& name) {
     if (!starts_with(name, "-")) {
-        fail_usage("'%s' is not a flag; if it came from a pattern such as data/*.bin, put that in quotes; see --help",
-                   name.c_str());
+        fail_usage(
+            "'%s' is not a flag, and generate, eval or inspect must come first; if it came from a pattern such as "
+            "data/*.bin, put that in quotes; see --help",
+            name.c_str());
     }
     const Flag& nearest = nearest_flag(name);
     fail_usage("unknown flag %s; the nearest is %s: %s; see --help", name.c_str(), names_of(nearest).c_str(),
@@ -207,7 +250,8 @@ std::string parse_word(const Flag& flag, const std::string& text) {
         fail_usage("%s is '%s', and must be one of %s", names_of(flag).c_str(), text.c_str(), flag.value);
     }
     // An unset shell variable would otherwise turn -o off unnoticed.
-    if (text.empty()) fail_usage("%s is empty; give it a %s, or leave it out", names_of(flag).c_str(), flag.value);
+    if (text.empty() && flag.field != Field(&O::prompt))
+        fail_usage("%s is empty; give it a %s, or leave it out", names_of(flag).c_str(), flag.value);
     return text;
 }
 
@@ -249,13 +293,20 @@ std::string wrap(std::string line, const std::string& text, size_t indent, size_
 
 Options parse_options(const std::vector<std::string>& arguments) {
     Options options;
-    for (size_t i = 0; i < arguments.size(); i++) {
+    for (const Command command : {Command::Generate, Command::Eval}) {
+        if (!arguments.empty() && arguments[0] == kCommandNames[int(command)]) options.command = command;
+    }
+    for (size_t i = options.command == Command::Train ? 0 : 1; i < arguments.size(); i++) {
         const std::string& argument = arguments[i];
         const size_t equals = starts_with(argument, "--") ? argument.find('=') : std::string::npos;
         const bool value_follows = i + 1 < arguments.size() && !find_flag(arguments[i + 1]);
         const std::string name = argument == "-h" && !value_follows ? "--help" : argument.substr(0, equals);
         const Flag* flag = find_flag(name);
         if (!flag) refuse_unknown(name);
+        if (!applies_to(*flag, options.command)) {
+            fail_usage("%s does not apply to %s; see --help", names_of(*flag).c_str(),
+                       kCommandNames[int(options.command)]);
+        }
 
         if (const auto* on = std::get_if<bool O::*>(&flag->field)) {
             if (equals != std::string::npos) fail_usage("%s takes no value; write it alone", flag->long_name);
@@ -300,21 +351,25 @@ void reset_flag(Options& options, const char* long_name) {
     options.given.erase(long_name);
 }
 
-std::string help_text(const std::string& program) {
+std::string help_text(const std::string& program, Command command) {
     constexpr size_t kIndent = 32, kWidth = 100;
-    const char* name = program.c_str();
-    std::string text = strprintf(
+    constexpr const char* kIntroductions[] = {
         "Trains a GPT-2. Takes the flags and the files of llm.c's train_gpt2cu.\n\n"
-        "  %s -e gpt2:l4,c128,h4,t256,v257 -i notes.txt -x 1000 -l 2e-3 -o run\n"
-        "  %s -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n"
-        "  %s -o run -y 1     go on with that run\n"
-        "  %s inspect PATH    describe and verify a model, a state, a shard or a run's folder\n",
-        name, name, name, name);
+        "  $ -e gpt2:l4,c128,h4,t256,v257 -i notes.txt -x 1000 -l 2e-3 -o run\n"
+        "  $ -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n"
+        "  $ -o run -y 1        go on with that run\n"
+        "  $ generate --help    continue a prompt\n"
+        "  $ eval --help        loss, perplexity and HellaSwag\n"
+        "  $ inspect PATH       describe and verify a model, a state, a shard or a run's folder\n",
+        "Continues a prompt.\n\n  $ generate -e run --prompt 'Once upon a time' --temperature 0.8 --top-k 50\n",
+        "Scores a model on every token of the data (-i or -j) unless -m limits it, and on HellaSwag.\n\n"
+        "  $ eval -e run -i held_out.txt --json\n"};
+    std::string text, pending_heading;
+    for (const char c : std::string_view(kIntroductions[int(command)])) text += c == '$' ? program : std::string{c};
     for (const Flag& flag : kFlags) {
-        if (is_heading(flag)) {
-            text += strprintf("\n%s\n", flag.help);
-            continue;
-        }
+        if (is_heading(flag)) pending_heading = strprintf("\n%s\n", flag.help);
+        if (is_heading(flag) || !applies_to(flag, command)) continue;
+        text += std::exchange(pending_heading, "");
         const std::string standard = value_text(Options(), flag);
         text += wrap(strprintf("  %-4s%s %s", flag.short_name, flag.long_name, flag.value),
                      flag.help + (standard.empty() ? "" : " [" + standard + "]"), kIndent, kWidth);

@@ -9,7 +9,11 @@ namespace llmc {
 
 constexpr const char* kVersion = "0.1.0";
 
+enum class Command { Train, Generate, Eval };
+
 struct Options {
+    Command command = Command::Train;
+
     std::string train_data = "dev/data/tinyshakespeare/tiny_shakespeare_train.bin";
     std::string val_data = "dev/data/tinyshakespeare/tiny_shakespeare_val.bin";
     std::string model = "gpt2_124M_bf16.bin";
@@ -27,6 +31,13 @@ struct Options {
     int64_t warmup = 0, overfit = 0;
 
     int64_t val_every = 20, val_batches = 20, sample_every = 20, sample_length = 64, hellaswag = 0, gpu_log_every = -1;
+
+    std::string hellaswag_data = "dev/data/hellaswag/hellaswag_val.bin";
+
+    std::string prompt, logits;
+    int64_t max_tokens = 256, top_k = 0;
+    double temperature = 1, top_p = 1;
+    bool keep_going = false, json = false;
 
     int64_t tf32 = 1, master_weights = 1, gelu_fusion = -1, recompute = 1;
     std::string state = "auto", attention = "auto", staging = "auto";
@@ -53,6 +64,6 @@ Options overlay(Options recorded, const Options& given);
 
 void reset_flag(Options& options, const char* long_name);
 
-std::string help_text(const std::string& program);
+std::string help_text(const std::string& program, Command command);
 
 }  // namespace llmc

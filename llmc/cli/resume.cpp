@@ -100,10 +100,11 @@ Options resumed_options(const Options& flags, const RunRecord& record) {
     if (flags.state == "lean") reset_flag(recorded, "--master-weights");
 
     Options merged = overlay(recorded, flags);
-    const std::pair<const char*, std::string*> paths[] = {
-        {"--train-data", &merged.train_data}, {"--val-data", &merged.val_data}, {"--tokenizer", &merged.tokenizer}};
+    const std::pair<const char*, std::string*> paths[] = {{"--train-data", &merged.train_data},
+                                                          {"--val-data", &merged.val_data},
+                                                          {"--hellaswag-data", &merged.hellaswag_data}};
     for (const auto& [flag, path] : paths) {
-        if (!flags.has(flag) && !path->empty()) relocate(*path, record.working_folder);
+        if (!flags.has(flag)) relocate(*path, record.working_folder);
     }
     return merged;
 }

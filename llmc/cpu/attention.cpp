@@ -77,11 +77,31 @@ void head_backward(float* dqkv, const float* dy, const float* qkv, const Head& h
     }
 }
 
+// One new token: too little work for the BLAS's packing to pay.
+LLMC_VECTORIZED void head_from_cache(float* y, const float* qkv, const Head& h, int64_t past) {
+    const int64_t stride = 3 * h.C;
+    const float *q = qkv + h.q, *first = qkv - past * stride;
+    std::vector<float> p(past + 1);
+    for (int64_t t = 0; t <= past; t++) {
+        const float* k = first + t * stride + h.k;
+        p[t] = h.scale * sum_of(h.D, [&](int64_t d) { return q[d] * k[d]; });
+    }
+    softmax_row(p.data(), past + 1, past + 1);
+    std::fill_n(y + h.y, h.D, 0.F);
+    for (int64_t t = 0; t <= past; t++) {
+        const float* v = first + t * stride + h.v;
+        for (int64_t d = 0; d < h.D; d++) y[h.y + d] += p[t] * v[d];
+    }
+}
+
 }  // namespace
 
 void Ops::attention(const AttentionActivations& a) {
     const auto s = AttentionShape::of(a);
-    parallel_for(s.B * s.H, [&](int64_t index) { head_forward(a.y.data, a.qkv.data, Head(a, s, index)); });
+    parallel_for(s.B * s.H, [&](int64_t index) {
+        if (a.past > 0) return head_from_cache(a.y.data, a.qkv.data, Head(a, s, index), a.past);
+        head_forward(a.y.data, a.qkv.data, Head(a, s, index));
+    });
 }
 
 void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a) {

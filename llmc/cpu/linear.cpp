@@ -37,12 +37,37 @@ void product(Tensor<float, 2> c, Operand a, Operand b, int64_t k, float beta, Fi
 
 void leave_as_is(int64_t /*offset*/, int64_t /*column*/, int64_t /*count*/) {}
 
+// One row is bound by memory, and the BLAS would first copy the weights. Four rows of them at a time keep more loads in
+// flight.
+LLMC_VECTORIZED void multiply_one_row(float* y, const float* x, const float* w, int64_t outputs, int64_t I) {
+    constexpr int kRows = 4, kLanes = 8;
+    using Lanes = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(sizeof(float))));
+    const int64_t apart = outputs / kRows;
+    for (int64_t o = 0; o < apart; o++) {
+        Lanes sums[kRows] = {};
+        for (int64_t i = 0; i < I; i += kLanes) {
+            const Lanes inputs = *reinterpret_cast<const Lanes*>(x + i);
+            for (int r = 0; r < kRows; r++)
+                sums[r] += inputs * *reinterpret_cast<const Lanes*>(w + (o + r * apart) * I + i);
+        }
+        for (int r = 0; r < kRows; r++) {
+            const Lanes& s = sums[r];
+            y[o + r * apart] = ((s[0] + s[1]) + (s[2] + s[3])) + ((s[4] + s[5]) + (s[6] + s[7]));
+        }
+    }
+}
+
 template <class Finish>
 void forward(Out<2> y, In<2> x, const Linear<In>& w, Finish finish) {
     const int64_t I = x.shape[1];
-    product(y, {x.data, I}, {w.weight.data, I, true}, I, 0, [&](int64_t offset, int64_t column, int64_t count) {
+    const auto add_bias_and_finish = [&](int64_t offset, int64_t column, int64_t count) {
         if (w.bias.data) add_row(y.data + offset, w.bias.data + column, count);
         finish(offset, column, count);
+    };
+    if (x.shape[0] > 1) return product(y, {x.data, I}, {w.weight.data, I, true}, I, 0, add_bias_and_finish);
+    parallel_ranges(y.shape[1], round_up(ceil_div(8 * kTaskElements, I), 8), [&](int64_t begin, int64_t end) {
+        multiply_one_row(y.data + begin, x.data, w.weight.data + begin * I, end - begin, I);
+        add_bias_and_finish(begin, begin, end - begin);
     });
 }
 

@@ -203,6 +203,7 @@ bool ran_on_cudnn(Ops::State& s, const AttentionShape& shape, Run run) {
 }  // namespace
 
 void Ops::attention(const AttentionActivations& a) {
+    if (a.past > 0) return cached_attention(*state_, a);
     const auto shape = AttentionShape::of(a);
     if (ran_on_cudnn(*state_, shape, [&](CudnnAttention& cudnn) { cudnn.forward(a.y.data, a.lse.data, a.qkv.data); })) {
         return;

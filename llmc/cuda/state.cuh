@@ -39,6 +39,7 @@ struct Ops::State {
 // Steps that more than one op takes.
 void add_partial_rows(const Ops::State& s, const Grad<1>& total, const float* partials, int64_t rows);
 void add_column_sums(const Ops::State& s, const Grad<1>& total, In<2> values);
+void cached_attention(const Ops::State& s, const AttentionActivations& a);
 void gelu_backward(const Ops::State& s, Out<2> grad, In<2> x);  // grad *= GELU'(x)
 
 }  // namespace llmc

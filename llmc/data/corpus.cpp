@@ -36,24 +36,28 @@ Shard open_shard(const char* flag, const File& file) {
 }
 
 // Each file is one document, opened by the end-of-text token.
-Shard join_texts(const std::string& pattern, const std::vector<std::string>& paths) {
+Shard join_texts(const char* flag, const std::string& pattern, const std::vector<std::string>& paths,
+                 Tokenizer& tokenizer) {
+    if (tokenizer.size() > UINT16_MAX + 1) {
+        fail("%s '%s': the tokenizer has %zu tokens, and data can have 65536 at most; use a smaller one", flag,
+             pattern.c_str(), tokenizer.size());
+    }
     auto tokens = std::make_shared<std::vector<uint16_t>>();
     for (const std::string& path : paths) {
-        const std::string text = read_text(File::open_to_read(path));
-        const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
-        tokens->push_back(kByteVocabulary - 1);
-        tokens->insert(tokens->end(), bytes, bytes + text.size());
+        const std::vector<int32_t> ids =
+            tokenizer.encode(read_text(File::open_to_read(path)), strprintf("%s '%s'", flag, path.c_str()));
+        tokens->push_back(uint16_t(tokenizer.end_of_text()));
+        tokens->insert(tokens->end(), ids.begin(), ids.end());
     }
     return {pattern, int64_t(tokens->size()), tokens, 0};
 }
 
 }  // namespace
 
-Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V) : flag_(flag), V_(V) {
+Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V, Tokenizer& tokenizer) : flag_(flag), V_(V) {
     const std::vector<std::string> paths = expand_glob(pattern);
     if (paths.empty()) {
-        fail("%s '%s' matches no file; give %s token shards, or plain text for a model with v257", flag,
-             pattern.c_str(), flag);
+        fail("%s '%s' matches no file; give %s token shards or plain text", flag, pattern.c_str(), flag);
     }
     std::vector<std::string> texts;
     int64_t text_bytes = 0;
@@ -77,17 +81,16 @@ Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V) : flag_(
         fail("%s matches both a token shard ('%s') and another file ('%s'); narrow the pattern", flag,
              shards_[0].path.c_str(), texts[0].c_str());
     }
-    if (V != kByteVocabulary) {
-        fail(
-            "%s '%s' is plain text, which is read as bytes, and this model's vocabulary is %ld, not %ld; use a "
-            "byte-level model such as -e gpt2:l4,c128,h4,t256,v257, or tokenize the text into shards",
-            flag, texts[0].c_str(), V, kByteVocabulary);
+    for (const char* suffix : {".jsonl", ".ndjson"}) {
+        if (ends_with(texts[0], suffix))
+            notice("'%s' is read as plain text, JSON and all; `gpt2tool prepare` takes just its documents",
+                   texts[0].c_str());
     }
     if (text_bytes > kMaxTextBytes) {
-        fail("%s '%s' is %s of text, and the limit is %s; tokenize it into shards", flag, pattern.c_str(),
-             format_bytes(text_bytes).c_str(), format_bytes(kMaxTextBytes).c_str());
+        fail("%s '%s' is %s of text, and the limit is %s; make shards of it with `gpt2tool prepare`", flag,
+             pattern.c_str(), format_bytes(text_bytes).c_str(), format_bytes(kMaxTextBytes).c_str());
     }
-    shards_.push_back(join_texts(pattern, texts));
+    shards_.push_back(join_texts(flag, pattern, texts, tokenizer));
 }
 
 int64_t Corpus::tokens() const {

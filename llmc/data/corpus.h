@@ -7,11 +7,9 @@
 
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
+#include "llmc/tokenizer/tokenizer.h"
 
 namespace llmc {
-
-// A model with this vocabulary reads bytes; its last token ends a text.
-constexpr int64_t kByteVocabulary = 257;
 
 // Text is held in memory, at two bytes a token.
 constexpr int64_t kMaxTextBytes = int64_t{1} << 30;
@@ -32,7 +30,7 @@ struct Shard {
 class Corpus {
 public:
     // Checks every header and size, and the first tokens of every shard. `flag` is for messages.
-    Corpus(const char* flag, const std::string& pattern, int64_t V);
+    Corpus(const char* flag, const std::string& pattern, int64_t V, Tokenizer& tokenizer);
 
     const std::vector<Shard>& shards() const { return shards_; }
     int64_t tokens() const;

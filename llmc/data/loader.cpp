@@ -61,22 +61,25 @@ void TrainLoader::read(Batch& batch, int64_t first_row) {
     }
 }
 
-ValidationLoader::ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches)
-    : corpus_(std::move(corpus)), batches_(batches < 0 ? std::max<int64_t>(corpus_.tokens() / (B * T), 1) : batches) {
-    for (size_t i = 0; i < corpus_.shards().size() && distinct_batches() < batches_; i++) {
+ValidationLoader::ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches, Coverage coverage)
+    : corpus_(std::move(corpus)), B_(B), T_(T), batches_(batches) {
+    const bool every_token = coverage == Coverage::EveryTokenOnce;
+    if (batches < 0) batches_ = every_token ? INT64_MAX : std::max<int64_t>(corpus_.tokens() / (B * T), 1);
+    for (size_t i = 0; i < corpus_.shards().size(); i++) {
         const Shard& shard = corpus_.shards()[i];
-        const int64_t targets = shard.tokens - 1;
-        if (targets > 0 && targets < B * T) {
-            notice("'%s' has %ld tokens to validate on, fewer than a batch of %ld; using a partial batch",
-                   shard.path.c_str(), shard.tokens, B * T);
-            places_.push_back({i, 0, targets});
-        }
-        for (int64_t first = 0; first + B * T <= targets && distinct_batches() < batches_; first += B * T) {
-            places_.push_back({i, first, B * T});
+        for (int64_t first = 0; first < shard.tokens - 1 && distinct_batches() < batches_; first += B * T) {
+            const int64_t targets = std::min(shard.tokens - 1 - first, B * T);
+            if (targets < B * T && !every_token) {
+                if (first > 0) break;
+                notice("'%s' has %ld tokens to validate on, fewer than a batch of %ld; using a partial batch",
+                       shard.path.c_str(), shard.tokens, B * T);
+            }
+            places_.push_back({i, first, targets});
         }
     }
+    if (every_token) batches_ = distinct_batches();
     if (places_.empty()) {
-        fail("'%s' has %ld tokens to validate on, and at least 2 are needed; give -j more data, or use -v 0",
+        fail("'%s' has %ld tokens to validate on, and at least 2 are needed; give it more data, or train with -v 0",
              corpus_.shards()[0].path.c_str(), corpus_.shards()[0].tokens);
     }
 }

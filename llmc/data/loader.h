@@ -63,9 +63,15 @@ private:
 // The same leading batches at every evaluation.
 class ValidationLoader {
 public:
-    // `batches` of -1 is all of them. A shard shorter than a batch gives one partial batch.
-    ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches);
+    enum class Coverage {
+        WholeBatches,  // llm.c's: a shard's remainder is left out, unless it is all there is; `batches` may wrap around
+        EveryTokenOnce,  // the result is then the same at any B
+    };
 
+    // `batches` of -1 is all of them.
+    ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches, Coverage coverage = Coverage::WholeBatches);
+
+    Batch empty_batch() const { return {B_, T_}; }
     int64_t distinct_batches() const { return int64_t(places_.size()); }
 
     // Returns how often this batch counts: more than once where `batches` outruns the data and wraps around.
@@ -82,7 +88,7 @@ private:
 
     Corpus corpus_;
     std::vector<Place> places_;
-    int64_t batches_;
+    int64_t B_, T_, batches_;
 };
 
 }  // namespace llmc

@@ -69,11 +69,12 @@ int utf8_length(std::string_view text) {
     return length;
 }
 
-std::string read_text(const File& file) {
-    std::string text = file.read_prefix(file.size());
+std::string read_text(const File& file) { return clean_text(file.read_prefix(file.size()), file.path()); }
+
+std::string clean_text(std::string text, const std::string& name) {
     for (const auto& [mark, encoding] : kMarks) {
         if (!starts_with(text, mark)) continue;
-        text = to_utf8(text, encoding, file.path());
+        text = to_utf8(text, encoding, name);
         break;
     }
     if (starts_with(text, kUtf8Mark)) text.erase(0, kUtf8Mark.size());
@@ -81,7 +82,7 @@ std::string read_text(const File& file) {
 
     if (const size_t zero = text.find('\0'); zero != std::string::npos) {
         fail("'%s' has a zero byte on line %ld, so it is binary, or UTF-16 without a byte-order mark; save it as UTF-8",
-             file.path().c_str(), line_of(text, zero));
+             name.c_str(), line_of(text, zero));
     }
     for (size_t at = 0; at < text.size();) {
         const int length = utf8_length(std::string_view(text).substr(at));
@@ -89,7 +90,7 @@ std::string read_text(const File& file) {
             fail(
                 "'%s' is not UTF-8: line %ld has the byte 0x%02x; save it as UTF-8, for example with "
                 "`iconv -f WINDOWS-1252 -t UTF-8`, or drop such bytes with `iconv -c -f UTF-8 -t UTF-8`",
-                file.path().c_str(), line_of(text, at), static_cast<unsigned char>(text[at]));
+                name.c_str(), line_of(text, at), static_cast<unsigned char>(text[at]));
         }
         at += length;
     }

@@ -28,7 +28,8 @@ std::optional<std::string> MemoryBudget::flags_that_fit(const RunShape& wanted) 
     const MemoryBudget same_step(planner_, available_, sequences, can_be_lean_);
     for (const StateFormat state : {wanted.state, can_be_lean_ ? StateFormat::lean() : wanted.state}) {
         for (int level = int(wanted.recompute); level <= int(Recompute::Blocks); level++) {
-            const int64_t B = same_step.largest_batch({wanted.B, wanted.T, Recompute(level), state}, wanted.B);
+            const int64_t B = same_step.largest_batch(
+                {wanted.B, wanted.T, Recompute(level), state, wanted.trains, wanted.window}, wanted.B);
             if (B == 0) continue;
             return strprintf("-b %ld -d %ld -r %d%s", B, sequences * wanted.T, level,
                              state.is_lean() ? " --state lean" : "");
@@ -40,10 +41,14 @@ std::optional<std::string> MemoryBudget::flags_that_fit(const RunShape& wanted) 
 void MemoryBudget::require(const RunShape& shape) const {
     if (fits(shape)) return;
     std::string remedy;
-    if (const auto flags = flags_that_fit(shape)) {
+    if (!shape.trains) {
+        remedy = "lower -t or, for eval, -b; or choose a smaller model";
+    } else if (const auto flags = flags_that_fit(shape)) {
         remedy = "these flags fit, with the same tokens a step: " + *flags;
     } else {
-        const RunShape least{1, shape.T, Recompute::Blocks, can_be_lean_ ? StateFormat::lean() : shape.state};
+        const RunShape least{
+            1,           shape.T, Recompute::Blocks, can_be_lean_ ? StateFormat::lean() : shape.state, shape.trains,
+            shape.window};
         remedy = strprintf("no flags fit: even -b 1 -r 3%s needs %s; choose a smaller model (-e) or -t",
                            can_be_lean_ ? " --state lean" : "", format_bytes(planner_(least).total()).c_str());
     }

@@ -25,6 +25,8 @@ struct RunShape {
     int64_t B = 0, T = 0;
     Recompute recompute = Recompute::Gelu;
     StateFormat state;
+    bool trains = true;  // without it there are no gradients and no optimizer
+    int64_t window = 0;  // tokens in the cache of keys and values, for sampling
 };
 
 struct MemoryPlan {

@@ -1,4 +1,4 @@
-// A run's results, on stdout and in main.log, in llm.c's line formats.
+// A run's results, on stdout and in main.log in llm.c's line formats, and in metrics.jsonl.
 #pragma once
 #include <cstdint>
 #include <optional>
@@ -15,22 +15,27 @@ struct StepResult {
     double seconds = 0;
 };
 
+struct LogFiles {
+    File main, metrics;
+};
+
 class Reporter {
 public:
     // `ideal_seconds` is a step's time at the device's peak, where that is known.
-    Reporter(int64_t steps, int64_t tokens_per_step, std::optional<double> ideal_seconds, std::optional<File> log);
+    Reporter(int64_t steps, int64_t tokens_per_step, std::optional<double> ideal_seconds, std::optional<LogFiles> logs);
 
     void validation(int64_t step, double loss);
+    void hellaswag(int64_t step, int64_t correct, int64_t examples);
     void step(int64_t step, const StepResult& result);
     void gpu(const std::string& telemetry);
     void finish() const;
 
 private:
-    void write_log(const std::string& line);
+    void write_logs(const std::string& line, const std::string& json);
 
     int64_t steps_, tokens_per_step_;
     std::optional<double> ideal_seconds_;
-    std::optional<File> log_;
+    std::optional<LogFiles> logs_;
     bool log_failing_ = false, telemetry_missed_ = false;
 
     // The first step of a process pays for warming up, so the averages leave it out.

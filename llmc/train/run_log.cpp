@@ -11,13 +11,26 @@ namespace {
 enum class Kind { Validation, HellaSwag, Training };
 using Position = std::pair<int64_t, Kind>;
 
+// What follows the step's number. metrics.jsonl labels a training step by its end, and main.log by its start.
+constexpr struct {
+    std::string_view before, after;
+    Kind kind;
+    int64_t offset;
+} kLines[] = {{"s:", " tel:", Kind::Validation, 0},
+              {"s:", " eval:", Kind::HellaSwag, 0},
+              {"s:", " trl:", Kind::Training, 0},
+              {R"({"step":)", R"(,"val_loss")", Kind::Validation, 0},
+              {R"({"step":)", R"(,"hellaswag")", Kind::HellaSwag, 0},
+              {R"({"step":)", R"(,"loss")", Kind::Training, -1}};
+
 std::optional<Position> position_of(std::string_view line) {
-    if (!starts_with(line, "s:")) return std::nullopt;
-    int64_t step = 0;
-    line.remove_prefix(std::from_chars(line.data() + 2, line.data() + line.size(), step).ptr - line.data());
-    if (starts_with(line, " tel:")) return Position{step, Kind::Validation};
-    if (starts_with(line, " eval:")) return Position{step, Kind::HellaSwag};
-    return starts_with(line, " trl:") ? std::optional(Position{step, Kind::Training}) : std::nullopt;
+    for (const auto& form : kLines) {
+        if (!starts_with(line, form.before)) continue;
+        uint32_t step = 0;
+        const char* end = std::from_chars(line.data() + form.before.size(), line.data() + line.size(), step).ptr;
+        if (starts_with(line.substr(end - line.data()), form.after)) return Position{step + form.offset, form.kind};
+    }
+    return std::nullopt;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// main.log across stops and resumes.
+// main.log and metrics.jsonl across stops and resumes.
 #pragma once
 #include <cstdint>
 #include <string>

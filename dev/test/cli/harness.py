@@ -1,10 +1,12 @@
 """Runs the built programs as a user would, and reads and writes their files."""
 
 import os
+import random
 import re
 import shlex
 import struct
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -141,6 +143,58 @@ def to_bf16(values):
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view("<f4")
 
 
+def encode(tokenizer, texts):
+    """The ids that the trainer's encoder gives."""
+    data = "".join(f"{text}\0" for text in texts).encode()
+    done = subprocess.run([ROOT / "build/encode", tokenizer], input=data, capture_output=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return [[int(token) for token in line.split()] for line in done.stdout.splitlines()]
+
+
+def random_texts(count):
+    """Seeded scraps of many scripts, with every kind of white space and GPT-2's contractions."""
+    scraps = [
+        *[
+            "the",
+            "quick",
+            "brown",
+            "fox",
+            "IT'S",
+            "it's",
+            "we'll",
+            "12345",
+            "3.14",
+            "naïve",
+            "é",
+            "東京",
+            "привет",
+            "مرحبا",
+            "🦙",
+            "½",
+            "...",
+            "<|endoftext|>",
+        ]
+    ]
+    scraps += [
+        *" " * 12,
+        "  ",
+        "   ",
+        "\n",
+        "\n\n",
+        "\r\n",
+        "\t",
+        *"\x0b\x1c\x85\xa0\u180e\u2003\u2028\u200b\u3000",
+        "aaaa",
+    ]
+    rng = random.Random(1)
+    return ["".join(rng.choices(scraps, k=rng.randrange(40))) for _ in range(count)]
+
+
+def gpt2tool(arguments):
+    done = subprocess.run([sys.executable, "-m", "gpt2tool", *shlex.split(arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def with_faults(**settings):
     """The environment that loads dev/test/faulty_io.cpp into the plain CPU build."""
     return {
@@ -150,8 +204,9 @@ def with_faults(**settings):
 
 
 def outcome(folder):
-    """What must not depend on whether a run was ever stopped: its last model, and its log."""
-    return max(Path(folder).glob("model_*.bin")).read_bytes(), Path(folder, "main.log").read_text()
+    """What must not depend on whether a run was ever stopped: its last model, and its logs."""
+    metrics = re.sub(r'"seconds".*"skipped"', "", Path(folder, "metrics.jsonl").read_text())
+    return max(Path(folder).glob("model_*.bin")).read_bytes(), Path(folder, "main.log").read_text(), metrics
 
 
 def done_steps(folder):

@@ -111,7 +111,7 @@ def test_text_as_windows_saves_it(encoding, newline):
 
 def test_text_that_cannot_be_used():
     Path("notes.txt").write_text(TEXT, "utf-8")
-    refused(f"{ON_TEXT} -e gpt2:l1,c8,h1 -i notes.txt", "'notes.txt' is plain text", "50257", "v257")
+    refused(f"{ON_TEXT} -e gpt2:l1,c8,h1 -i notes.txt", "'notes.txt' is plain text", "tokenizer", "v257")
     Path("notes.bin").write_bytes(SHARD)
     refused(f"{ON_TEXT} -i 'notes.*'", "notes.bin", "notes.txt", "narrow")
     Path("short.txt").write_text("hello")

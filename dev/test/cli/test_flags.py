@@ -16,7 +16,8 @@ def test_help_lists_every_flag_of_llmc(flags):
 
 def test_the_manual_lists_every_flag():
     manual = (ROOT / "docs/usage.md").read_text()
-    assert [flag for flag in re.findall(r"--[a-z][a-z0-9-]+", train("--help").out) if f"`{flag}`" not in manual] == []
+    helps = "".join(train(f"{command} --help").out for command in ("", "generate", "eval"))
+    assert [flag for flag in re.findall(r"--[a-z][a-z0-9-]+", helps) if f"`{flag}`" not in manual] == []
 
 
 def test_version():
@@ -68,6 +69,7 @@ def test_whole_numbers_may_have_an_exponent():
         ("-e gpt2:l2,c60,h3", ["head size", "20"]),
         ("-e gpt2:l2,c256,h1", ["head size", "256"]),
         ("-e gpt2:l99999999999999999999,c64,h2", ["layers"]),
+        ("--top-k 5", ["--top-k does not apply to training"]),
         ("-y 1", ["-y 1 needs -o"]),
         ("-y 1 -o run --init-only", ["--init-only", "-y 1"]),
         ("-pn 2", ["-pn 2", "one process"]),
@@ -92,13 +94,6 @@ def test_one_process_takes_the_flags_of_llmcs_recipes():
 def test_validation_off(flags):
     run = train(f"{QUICK} {flags} -j missing.bin")
     assert (len(run.losses), run.val_losses) == (3, [])
-
-
-def test_hellaswag_is_noted_when_absent_and_refused_when_present():
-    assert "HellaSwag is not scored" in train(f"{QUICK} -b 2 -h 1").err
-    Path("dev/data/hellaswag").mkdir(parents=True)
-    Path("dev/data/hellaswag/hellaswag_val.bin").touch()
-    refused(f"{QUICK} -h 1", "HellaSwag", "-h 0", status=2)
 
 
 def test_a_name_cannot_drive_the_terminal():

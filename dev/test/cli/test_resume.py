@@ -27,7 +27,7 @@ def rewind(source, step, folder="resumed"):
     """A copy of the run as if it had died some time after saving that step."""
     shutil.rmtree(folder, ignore_errors=True)
     Path(folder).mkdir()
-    for path in [*Path(source).glob(f"*_{step:08}*"), Path(source, "main.log")]:
+    for path in [*Path(source).glob(f"*_{step:08}*"), Path(source, "main.log"), Path(source, "metrics.jsonl")]:
         shutil.copy(path, folder)
     return f"-o {folder} -y 1"
 

@@ -67,4 +67,4 @@ def test_a_damaged_tokenizer_is_fatal_only_when_it_was_named():
     write_tokenizer("other.bin", WORDS * 2)
     refused(f"{WITH_IDS} --tokenizer other.bin", "600 tokens", "300")
     Path("tokenizer.json").write_text("{}")
-    refused(f"{WITH_IDS} --tokenizer tokenizer.json", "not a tokenizer file")
+    refused(f"{WITH_IDS} --tokenizer tokenizer.json", "not a byte-level BPE")

@@ -42,5 +42,14 @@ TEST_F(AttentionTest, LibraryKernelOrItsFallback) {
         check(shape, true);
 }
 
+TEST_F(AttentionTest, OneTokenOverACache) {
+    for (const auto& [T, H, D] : {std::array<int64_t, 3>{2, 1, 8}, {16, 3, 24}, {17, 2, 64}, {70, 2, 128}}) {
+        const auto cache = random({T, 3 * H * D}), y = nans({1, H * D});
+        ops->attention({cache.slice(T - 1, 1), y, nans<float>({1, H, 1}), T - 1});
+        const Values all = reference::attention(get(cache), {}, T, H, D).y;
+        EXPECT_TRUE(close(get(y), {all.end() - H * D, all.end()}, kRounding, 1e-5)) << T;
+    }
+}
+
 }  // namespace
 }  // namespace llmc

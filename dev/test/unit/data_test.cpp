@@ -12,15 +12,17 @@ using namespace std::string_view_literals;
 using Tokens = std::vector<int32_t>;
 
 struct DataTest : ScratchTest {
+    Tokenizer bytes{"", {}, kByteVocabulary};
+
     // Token i of shard k is 100 k + i.
-    Corpus counting_shards(const std::vector<int32_t>& lengths) const {
+    Corpus counting_shards(const std::vector<int32_t>& lengths) {
         for (size_t k = 0; k < lengths.size(); k++) {
             std::vector<uint16_t> tokens(lengths[k]);
             std::iota(tokens.begin(), tokens.end(), 100 * k);
             sparse(strprintf("shard_%zu.bin", k), {20240520, 1, lengths[k]}, kHeaderBytes)
                 .write_at(kHeaderBytes, tokens.data(), int64_t{2} * lengths[k]);
         }
-        return {"-i", folder + "/shard_*.bin", 1000};
+        return {"-i", folder + "/shard_*.bin", 1000, bytes};
     }
 
     static Tokens first_tokens(TrainLoader& loader, int64_t T, int64_t first_row, int64_t stride, int count) {
@@ -34,7 +36,7 @@ struct DataTest : ScratchTest {
         return firsts;
     }
 
-    std::string text_of(std::string_view bytes) const { return read_text(File::open_to_read(write("a.txt", bytes))); }
+    std::string text_of(std::string_view saved) const { return read_text(File::open_to_read(write("a.txt", saved))); }
 };
 
 TEST_F(DataTest, TrainingOrderIsLlmcs) {
@@ -75,7 +77,7 @@ TEST_F(DataTest, ShardOverTwoGibibytes) {
     const File file = sparse("big.bin", {20240520, 1, int32_t(uint32_t{kTokens})}, kHeaderBytes + 2 * kTokens);
     const uint16_t end[] = {7, 8, 999};
     file.write_at(kHeaderBytes + 2 * (kTokens - 3), end, sizeof end);
-    Corpus corpus("-i", file.path(), 100);
+    Corpus corpus("-i", file.path(), 100, bytes);
     EXPECT_EQ(corpus.tokens(), kTokens);
     Tokens got(3);
     corpus.read(0, kTokens - 4, 3, got.data());
@@ -86,7 +88,7 @@ TEST_F(DataTest, ShardOverTwoGibibytes) {
 TEST_F(DataTest, EachTextIsADocumentAndTheTailIsDisjoint) {
     write("b.txt", "c\xc3\xa9");
     write("a.txt", "ab");
-    Corpus corpus("-i", folder + "/*.txt", 257);
+    Corpus corpus("-i", folder + "/*.txt", 257, bytes);
     Corpus tail = corpus.split_tail(2);
     Tokens head(corpus.tokens()), rest(tail.tokens());
     corpus.read(0, 0, corpus.tokens(), head.data());

@@ -1,9 +1,9 @@
 #include <gtest/gtest.h>
 
 #include "llmc/checkpoint/run_folder.h"
+#include "llmc/infer/sampler.h"
 #include "llmc/train/mfu.h"
 #include "llmc/train/run_log.h"
-#include "llmc/train/sampler.h"
 #include "llmc/train/schedule.h"
 #include "llmc/train/update_guard.h"
 
@@ -63,6 +63,35 @@ TEST(Sampler, DrawsRightAtAnyOffsetOfTheLogits) {
         EXPECT_EQ(draw_token(logits, 1 - 0x1p-24F), 3);
     }
     EXPECT_LT(draw_token({NAN, INFINITY, 0}, 0.5F), 3);
+}
+
+TEST(Sampler, TemperatureTopKAndTopP) {
+    const std::vector<float> logits{logf(0.1F), logf(0.4F), logf(0.2F), logf(0.3F)};
+    const auto shares = [&](const SamplingRule& rule) {
+        std::vector<int> counts(4);
+        for (int i = 0; i < 630; i++) counts[draw_token(logits, (float(i) + 0.5F) / 630, rule)]++;
+        return counts;
+    };
+    using Counts = std::vector<int>;
+    EXPECT_EQ(shares({}), (Counts{63, 252, 126, 189}));
+    EXPECT_EQ(shares({0.5F}), (Counts{21, 336, 84, 189}));
+    for (const SamplingRule& greedy : {SamplingRule{0}, {1e-30F}, {1, 1}, {1, 0, 0}})
+        EXPECT_EQ(shares(greedy), (Counts{0, 630, 0, 0}));
+    EXPECT_EQ(shares({1, 3}), (Counts{0, 280, 140, 210}));
+    EXPECT_EQ(shares({1, 99, 0.6}), (Counts{0, 360, 0, 270}));
+    EXPECT_EQ(shares({1, 3, 0.75}), (Counts{0, 360, 0, 270}));
+}
+
+TEST(Sampler, RefillsTheCacheFromHalfAWindow) {
+    std::vector<std::pair<size_t, int64_t>> calls;
+    Sampler sampler(
+        [&](const std::vector<int32_t>& tokens, int64_t past) {
+            calls.emplace_back(tokens.size(), past);
+            return std::vector<float>{0};
+        },
+        {0, 0, 0}, 4, {}, 1);
+    for (int i = 0; i < 4; i++) sampler.next();
+    EXPECT_EQ(calls, (decltype(calls){{3, 0}, {1, 3}, {2, 0}, {1, 2}}));
 }
 
 TEST(Sampler, PrintsWholeCharactersAndNoControlCodes) {

@@ -1,0 +1,25 @@
+# Installing, packaging, and llm.c's starter files.
+.PHONY: install uninstall dist starter
+
+PREFIX ?= /usr/local
+BIN = $(DESTDIR)$(PREFIX)/bin
+DOC = $(DESTDIR)$(PREFIX)/share/doc/train_gpt2
+DIST_NAME = train_gpt2-$(shell sed -n 's/.*kVersion = "\(.*\)";/\1/p' llmc/cli/options.h)
+
+install: train_gpt2 $(if $(HAVE_NVCC),train_gpt2cu)
+	install -D -t '$(BIN)' $^
+	install -D -m 644 -t '$(DOC)' README.md LICENSE
+	install -D -m 644 -t '$(DOC)/docs' docs/*.md
+	@echo "gpt2tool is a Python package: pip install ./dev/tools"
+
+uninstall:
+	rm -rf '$(BIN)/train_gpt2' '$(BIN)/train_gpt2cu' '$(DOC)'
+
+dist:
+	@test -e .git || { echo "make dist packs the latest commit, and needs a git checkout" >&2; exit 1; }
+	git archive --prefix=$(DIST_NAME)/ -o $(DIST_NAME).tar.gz HEAD
+
+# SHAKESPEARE names a local copy of the text, in place of its download.
+starter: .deps/tools/installed
+	.deps/tools/bin/gpt2tool import openai-community/gpt2 -o gpt2_124M_bf16.bin --dtype bf16
+	.deps/tools/bin/gpt2tool prepare tinyshakespeare $(if $(SHAKESPEARE),--from '$(SHAKESPEARE)')

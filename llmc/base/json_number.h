@@ -1,0 +1,12 @@
+// A number as JSON can hold it: NaN and infinity become null.
+#pragma once
+#include <cmath>
+#include <string>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+
+inline std::string json_number(double value) { return std::isfinite(value) ? strprintf("%.9g", value) : "null"; }
+
+}  // namespace llmc

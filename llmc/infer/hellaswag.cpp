@@ -1,0 +1,111 @@
+#include "llmc/infer/hellaswag.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "llmc/base/bin_header.h"
+
+namespace llmc {
+namespace {
+
+constexpr int kEndings = 4, kRecordStart = 65535;
+constexpr int64_t kMostBytes = 256 * kMiB;
+
+// Few distinct shapes mean few plans for the matrix library.
+constexpr int64_t kLengthStep = 16;
+
+class RecordReader {
+public:
+    explicit RecordReader(const File& file) : path_(file.path()), words_((file.size() - kHeaderBytes) / 2) {
+        file.read_at(kHeaderBytes, words_.data(), int64_t(2 * words_.size()));
+    }
+
+    int next(const char* what, int64_t least, int64_t most) {
+        if (at_ == words_.size()) fail("'%s' is truncated; run `gpt2tool prepare hellaswag` again", path_.c_str());
+        const int value = words_[at_++];
+        if (value >= least && value <= most) return value;
+        fail("'%s' has %d for %s at byte %zu, which must be from %ld to %ld; it is damaged, or for another tokenizer",
+             path_.c_str(), value, what, kHeaderBytes + 2 * (at_ - 1), least, most);
+    }
+
+    std::vector<int32_t> tokens(int64_t V) {
+        std::vector<int32_t> ids(next("a length", 1, UINT16_MAX));
+        for (int32_t& id : ids) id = next("a token id", 0, V - 1);
+        return ids;
+    }
+
+private:
+    std::string path_;
+    std::vector<uint16_t> words_;
+    size_t at_ = 0;
+};
+
+}  // namespace
+
+HellaSwag::HellaSwag(const std::string& path, int64_t V, int64_t T) : T_(T) {
+    const File file = File::open_to_read(path);
+    const BinHeader header = read_header(file, Magic::HellaSwag, "run `gpt2tool prepare hellaswag`");
+    if (header[1] != 1 || header[2] < 1 || file.size() > kMostBytes) {
+        fail("'%s' is unusable (version %d, %d examples, %ld bytes); run `gpt2tool prepare hellaswag` again",
+             path.c_str(), header[1], header[2], file.size());
+    }
+    RecordReader reader(file);
+    int64_t shortened = 0;
+    for (int example = 0; example < header[2]; example++) {
+        reader.next("a record's start", kRecordStart, kRecordStart);
+        reader.next("a record's size", 0, UINT16_MAX);
+        reader.next("a record's index", example % 65536, example % 65536);
+        labels_.push_back(reader.next("a label", 0, kEndings - 1));
+        reader.next("the number of endings", kEndings, kEndings);
+        const std::vector<int32_t> context = reader.tokens(V);
+        for (int i = 0; i < kEndings; i++) {
+            const std::vector<int32_t> ending = reader.tokens(V);
+            // The last token is only a target, so a row may have T + 1.
+            const auto length = int64_t(context.size() + ending.size()), excess = std::max<int64_t>(length - T - 1, 0);
+            Row row{context, std::min(int64_t(ending.size()), T)};
+            row.tokens.insert(row.tokens.end(), ending.begin(), ending.end());
+            row.tokens.erase(row.tokens.begin(), row.tokens.begin() + excess);
+            shortened += int64_t(excess > 0);
+            rows_.push_back(std::move(row));
+        }
+    }
+    if (shortened == 0) return;
+    notice(
+        "%ld of HellaSwag's %zu rows are longer than -t %ld and lose their start, so the score is not the standard one",
+        shortened, rows_.size(), T);
+}
+
+// Rows of like length share a batch that is only as long as they are. Padding each to T would be ten times the work.
+int64_t HellaSwag::count_correct(const BatchLosses& losses_of, int64_t batch_tokens) const {
+    const auto inputs = [&](size_t row) { return int64_t(rows_[row].tokens.size()) - 1; };
+    std::vector<size_t> order(rows_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return inputs(a) > inputs(b); });
+
+    std::vector<double> scores(rows_.size());
+    for (size_t done = 0; done < order.size();) {
+        const int64_t T = std::min(round_up(inputs(order[done]), kLengthStep), T_);
+        Batch batch(std::min(batch_tokens / T, int64_t(order.size() - done)), T);
+        for (int64_t b = 0; b < batch.B; b++) {
+            const Row& row = rows_[order[done + b]];
+            std::copy(row.tokens.begin(), row.tokens.end() - 1, &batch.inputs[b * T]);
+            std::copy(row.tokens.end() - row.ending, row.tokens.end(),
+                      &batch.targets[b * T + inputs(order[done + b]) - row.ending]);
+        }
+        const std::vector<float> losses = losses_of(batch);
+        for (int64_t b = 0; b < batch.B; b++, done++) {
+            scores[order[done]] =
+                std::accumulate(&losses[b * T], &losses[b * T] + T, 0.0) / double(rows_[order[done]].ending);
+        }
+    }
+
+    int64_t correct = 0;
+    for (size_t example = 0; example < labels_.size(); example++) {
+        const double *endings = &scores[kEndings * example], *best = std::min_element(endings, endings + kEndings);
+        correct += int64_t(best - endings == labels_[example] && std::isfinite(*best));
+    }
+    return correct;
+}
+
+}  // namespace llmc

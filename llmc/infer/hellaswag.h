@@ -1,0 +1,33 @@
+// HellaSwag: of four endings, the model chooses the one whose tokens have the lowest mean loss.
+#pragma once
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "llmc/data/loader.h"
+
+namespace llmc {
+
+// The loss at each position of a batch, whose shape may be any with no more tokens than the model was set up for.
+using BatchLosses = std::function<std::vector<float>(const Batch&)>;
+
+class HellaSwag {
+public:
+    // A context that does not fit T tokens with its ending loses its start, with a notice.
+    HellaSwag(const std::string& path, int64_t V, int64_t T);
+
+    int64_t examples() const { return int64_t(labels_.size()); }
+    int64_t count_correct(const BatchLosses& losses_of, int64_t batch_tokens) const;
+
+private:
+    struct Row {
+        std::vector<int32_t> tokens;  // the context, then the ending
+        int64_t ending;
+    };
+
+    int64_t T_;
+    std::vector<Row> rows_;  // four an example
+    std::vector<int> labels_;
+};
+
+}  // namespace llmc

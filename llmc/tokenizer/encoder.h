@@ -1,0 +1,41 @@
+// From text to token ids, by byte-level byte-pair encoding.
+#pragma once
+#include <memory>
+#include <string_view>
+#include <unordered_map>
+
+#include "llmc/tokenizer/vocabulary.h"
+
+namespace llmc {
+
+class Encoder {
+public:
+    // Keeps a reference to the vocabulary. `origin` is for messages.
+    Encoder(const Vocabulary& vocabulary, std::string origin);
+    ~Encoder();
+
+    // Takes valid UTF-8. The name of a special token in it is ordinary text.
+    std::vector<int32_t> encode(std::string_view text);
+
+private:
+    class Pattern;
+    struct Merged {
+        int32_t rank, id;
+    };
+
+    void split(std::string_view text, size_t pattern);
+    void encode_word(std::string_view word);
+    std::vector<int32_t> merge_bytes(std::string_view word) const;
+    std::optional<Merged> merge_of(int32_t left, int32_t right, std::string_view joined) const;
+
+    const Vocabulary& vocabulary_;
+    std::string origin_;
+    std::unordered_map<std::string_view, int32_t> ids_;
+    std::unordered_map<uint64_t, Merged> merges_;
+    std::vector<std::unique_ptr<Pattern>> patterns_;
+    std::unique_ptr<Pattern> literals_;
+    std::unordered_map<std::string, std::vector<int32_t>> seen_words_;
+    std::vector<int32_t> result_;
+};
+
+}  // namespace llmc

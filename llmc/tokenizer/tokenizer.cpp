@@ -1,0 +1,72 @@
+#include "llmc/tokenizer/tokenizer.h"
+
+#include <algorithm>
+
+#include "llmc/base/error.h"
+
+namespace llmc {
+namespace {
+
+std::string find_in(const std::vector<std::string>& folders) {
+    for (const std::string& folder : folders) {
+        for (const char* name : {Tokenizer::kBinName, Tokenizer::kJsonName}) {
+            if (exists(folder + "/" + name)) return folder + "/" + name;
+        }
+    }
+    fail("there is no %s or %s beside the model, beside the data or here, and no --tokenizer", Tokenizer::kBinName,
+         Tokenizer::kJsonName);
+}
+
+}  // namespace
+
+Tokenizer::Tokenizer(const std::string& named_path, const std::vector<std::string>& folders, int64_t V) {
+    constexpr int32_t kGpt2EndOfText = 50256;
+    vocabulary_->end_of_text = std::min(kGpt2EndOfText, int32_t(V - 1));
+    if (!named_path.empty()) {
+        load(named_path, V);
+    } else if (V == kByteVocabulary) {
+        reads_bytes_ = true;
+        for (int byte = 0; byte < end_of_text(); byte++) vocabulary_->tokens.emplace_back(1, char(byte));
+        vocabulary_->tokens.emplace_back("<|endoftext|>");
+    } else {
+        try {
+            load(find_in(folders), V);
+        } catch (const Error& error) {
+            why_ids_only_ = error.what();
+        }
+    }
+}
+
+void Tokenizer::load(const std::string& path, int64_t V) {
+    const File file = File::open_to_read(path);
+    const bool is_json = ends_with(path, ".json") || starts_with(file.read_prefix(1), "{");
+    Vocabulary vocabulary = is_json ? read_json_vocabulary(file) : read_bin_vocabulary(file);
+    if (int64_t(vocabulary.tokens.size()) > V) {
+        fail("'%s' has %zu tokens, and the model's vocabulary is %ld; give --tokenizer this model's own", path.c_str(),
+             vocabulary.tokens.size(), V);
+    }
+    *vocabulary_ = std::move(vocabulary);
+    path_ = path;
+    file_name_ = is_json ? kJsonName : kBinName;
+    file_content_ = file.read_prefix(file.size());
+}
+
+std::string Tokenizer::decode(int32_t token) const {
+    const bool known = size_t(token) < size() && !vocabulary_->tokens[token].empty();
+    return known ? vocabulary_->tokens[token] : std::to_string(token) + " ";
+}
+
+std::vector<int32_t> Tokenizer::encode(std::string_view text, const std::string& what) {
+    const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+    if (reads_bytes_ || text.empty()) return {bytes, bytes + text.size()};
+    if (!why_ids_only_.empty()) {
+        fail(
+            "%s is plain text, and needs the model's tokenizer: %s. `gpt2tool import` fetches a model's; a byte-level "
+            "model such as -e gpt2:l4,c128,h4,t256,v257 needs none",
+            what.c_str(), why_ids_only_.c_str());
+    }
+    if (!encoder_) encoder_ = std::make_unique<Encoder>(*vocabulary_, path_);
+    return encoder_->encode(text);
+}
+
+}  // namespace llmc

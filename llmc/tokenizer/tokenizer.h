@@ -1,0 +1,46 @@
+// A model's tokenizer: where it is found, and text to and from ids.
+#pragma once
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "llmc/tokenizer/encoder.h"
+
+namespace llmc {
+
+// A model with this vocabulary reads bytes; its last token ends a text.
+constexpr int64_t kByteVocabulary = 257;
+
+class Tokenizer {
+public:
+    static constexpr const char *kBinName = "gpt2_tokenizer.bin", *kJsonName = "tokenizer.json";
+
+    // A file that the user named must be good. Without one, a byte-level model needs none, and any other takes
+    // the first that `folders` hold. If there is none, or it is unusable, the tokenizer knows ids only.
+    Tokenizer(const std::string& named_path, const std::vector<std::string>& folders, int64_t V);
+
+    std::string describe() const { return reads_bytes_ ? "bytes" : path_.empty() ? "none" : path_; }
+    const std::string& why_ids_only() const { return why_ids_only_; }  // empty if it knows its tokens
+    size_t size() const { return vocabulary_->tokens.size(); }
+    int32_t end_of_text() const { return vocabulary_->end_of_text; }
+
+    // An id without known bytes gives its decimal digits and a space.
+    std::string decode(int32_t token) const;
+
+    // `what` names the text, if there is no way to encode it.
+    std::vector<int32_t> encode(std::string_view text, const std::string& what);
+
+    // For the copy that a run keeps: one of the two names, and the content. Both are empty without a file.
+    const std::string& file_name() const { return file_name_; }
+    const std::string& file_content() const { return file_content_; }
+
+private:
+    void load(const std::string& path, int64_t V);
+
+    std::string path_, file_name_, file_content_, why_ids_only_;
+    bool reads_bytes_ = false;
+    std::unique_ptr<Vocabulary> vocabulary_ = std::make_unique<Vocabulary>();
+    std::unique_ptr<Encoder> encoder_;  // made when it is first needed
+};
+
+}  // namespace llmc

@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "llmc/base/error.h"
+#include "llmc/data/text.h"
+#include "llmc/model/config.h"
+#include "llmc/tokenizer/vocabulary.h"
+
+namespace llmc {
+namespace {
+
+using Json = nlohmann::json;
+using Role = Vocabulary::Role;
+
+constexpr int64_t kMostJsonBytes = int64_t{256} << 20;
+constexpr int kDeepestJson = 32;
+constexpr const char* kEndOfTextNames[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]"};
+
+// These files spell each byte as one character: a visible Latin-1 byte as itself, the others from U+0100 on.
+std::string unspell(const std::string& spelled) {
+    std::string bytes;
+    for (size_t at = 0; at < spelled.size(); at++) {
+        int code = static_cast<unsigned char>(spelled[at]);
+        if (code >= 0xe0) return spelled;
+        if (code >= 0x80) code = (code & 0x1f) << 6 | (spelled[++at] & 0x3f);
+        const int hidden = code - 0x100;  // the bytes 0 to 32, 127 to 160, and 173
+        if (hidden > 67) return spelled;
+        if (hidden >= 0) code = hidden <= 32 ? hidden : (hidden < 67 ? hidden - 33 + 127 : 173);
+        bytes += char(code);
+    }
+    return bytes;
+}
+
+const Json& member(const Json& object, const char* key) {
+    static const Json absent;
+    return object.contains(key) ? object.at(key) : absent;
+}
+
+void place(Vocabulary& v, const Json& id_value, const std::string& bytes, Role role) {
+    const auto id = id_value.is_number_integer() ? id_value.get<int64_t>() : -1;
+    if (id < 0 || id >= kMaxVocabulary) throw std::out_of_range(strprintf("the token id %s", id_value.dump().c_str()));
+    v.tokens.resize(std::max<size_t>(v.tokens.size(), id + 1));
+    v.roles.resize(v.tokens.size());
+    v.tokens[id] = bytes;
+    v.roles[id] = role;
+}
+
+void read_model(Vocabulary& v, const Json& model) {
+    const Json& ids = model.at("vocab");
+    for (const auto& entry : ids.items()) place(v, entry.value(), unspell(entry.key()), Role::Ordinary);
+    v.merges.emplace();
+    for (const Json& merge : model.at("merges")) {
+        std::string left = merge.is_string() ? merge : merge.at(0), right;
+        if (merge.is_string()) {
+            right = left.substr(left.find(' ') + 1);
+            left.erase(left.find(' '));
+        } else {
+            right = merge.at(1);
+        }
+        v.merges->push_back({ids.at(left), ids.at(right)});
+    }
+    v.whole_words_first = member(model, "ignore_merges") == true;
+    for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+        if (member(model, affix).is_string() && !member(model, affix).get<std::string>().empty())
+            v.cannot_encode = affix;
+    }
+}
+
+// Returns whether it holds the byte-level step.
+bool read_pre_tokenizer(Vocabulary& v, const Json& step) {
+    const Json& type = member(step, "type");
+    bool byte_level = type == "ByteLevel";
+    if (type == "Sequence") {
+        for (const Json& inner : step.at("pretokenizers")) byte_level |= read_pre_tokenizer(v, inner);
+    } else if (byte_level) {
+        v.prefix_space = member(step, "add_prefix_space") == true;
+        if (v.prefix_space && !v.patterns.empty()) v.cannot_encode = "add_prefix_space after another split";
+        if (member(step, "use_regex") != false) v.patterns.emplace_back(kGpt2Pattern);
+    } else if (type == "Digits") {
+        v.patterns.emplace_back(member(step, "individual_digits") == true ? R"(\p{N})" : R"(\p{N}+)");
+    } else if (type == "Split" && step.at("pattern").contains("Regex") &&
+               step.value("behavior", "Isolated") == "Isolated") {
+        const Json& regex = step.at("pattern").at("Regex");
+        v.patterns.push_back(regex.is_object() ? regex.at("pattern") : regex);
+    } else if (!step.is_null()) {
+        v.cannot_encode = "the pre-tokenizer " + type.dump();
+    }
+    return byte_level;
+}
+
+void read_normalizer(Vocabulary& v, const Json& step) {
+    const Json& type = member(step, "type");
+    if (type == "Sequence") {
+        for (const Json& inner : step.at("normalizers")) read_normalizer(v, inner);
+    } else if (type == "NFC") {
+        v.normalizes = true;
+    } else if (!step.is_null()) {
+        v.cannot_encode = "the normalizer " + type.dump();
+    }
+}
+
+// The same choice as gpt2tool's, so that shards and plain text agree.
+void settle_end_of_text(Vocabulary& v) {
+    for (const char* name : kEndOfTextNames) {
+        for (size_t id = 0; id < v.tokens.size(); id++) {
+            v.end_of_text = int32_t(id);
+            if (v.roles[id] == Role::Special && v.tokens[id] == name) return;
+        }
+    }
+    v.end_of_text = int32_t(std::find(v.tokens.begin(), v.tokens.end(), kEndOfTextNames[0]) - v.tokens.begin());
+    place(v, v.end_of_text, kEndOfTextNames[0], Role::Special);
+}
+
+Vocabulary read_vocabulary(const Json& root) {
+    Vocabulary v;
+    const Json& model = root.at("model");
+    const bool byte_level = read_pre_tokenizer(v, member(root, "pre_tokenizer")) || member(model, "byte_level") == true;
+    if (!byte_level || !model.contains("merges")) throw std::invalid_argument("it is another kind of tokenizer");
+    read_model(v, model);
+    for (const char* key : {"normalizer", "piece_normalizer"}) read_normalizer(v, member(root, key));
+    for (const Json& added : member(root, "added_tokens")) {
+        const bool special = member(added, "special") == true;
+        place(v, added.at("id"), added.at("content"), special ? Role::Special : Role::Literal);
+        for (const char* option : {"lstrip", "rstrip", "single_word"}) {
+            if (!special && member(added, option) == true) v.cannot_encode = strprintf("added tokens with %s", option);
+        }
+    }
+    settle_end_of_text(v);
+    return v;
+}
+
+}  // namespace
+
+Vocabulary read_json_vocabulary(const File& file) {
+    try {
+        if (file.size() > kMostJsonBytes) throw std::length_error("it is over 256 MiB");
+        return read_vocabulary(
+            Json::parse(read_text(file), [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
+                if (depth > kDeepestJson) throw std::length_error("it is nested too deeply");
+                return true;
+            }));
+    } catch (const Error&) {
+        throw;
+    } catch (const std::exception& cause) {
+        fail("'%s' is not a byte-level BPE tokenizer.json (%.200s); check that it is the model's own",
+             file.path().c_str(), cause.what());
+    }
+}
+
+}  // namespace llmc
