@@ -36,7 +36,7 @@ flags_emulated-fp32 := $(EMULATED)
 # Code that runs once compiles in half the time without optimisation.
 build/host/llmc/cli/%.o build/host/llmc/checkpoint/%.o build/host-checked/%.o: private EXTRA_FLAGS := -O0
 build/host/llmc/tokenizer/vocabulary_%.o: private EXTRA_FLAGS := -O0
-build/host-checked/llmc/random/%.o build/host-checked/llmc/base/%.o: private EXTRA_FLAGS :=
+build/host-checked/llmc/random/%.o build/host-checked/llmc/base/%.o build/host-checked/%/encoder.cpp.o: private EXTRA_FLAGS :=
 
 objects = $(patsubst %,build/$1/%.o,$2)
 HOST_OBJECTS := $(call objects,host,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)

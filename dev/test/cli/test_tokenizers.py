@@ -24,7 +24,9 @@ def spell(token):
 
 
 def learn_merges(count):
-    words = [[bytes([byte]) for byte in f" {word}".encode()] for word in " ".join(TEXTS[:40]).replace("|>", "").split(" ")]
+    words = [
+        [bytes([byte]) for byte in f" {word}".encode()] for word in " ".join(TEXTS[:40]).replace("|>", "").split(" ")
+    ]
     merges = []
     for _ in range(count):
         (left, right), _ = Counter(pair for word in words for pair in pairwise(word)).most_common(1)[0]
