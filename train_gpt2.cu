@@ -18,6 +18,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -204,6 +205,7 @@ OpsConfig gpt2_ops_config(const ParameterLayout& layout, const RunShape& shape, 
             shape.state.dtype,
             options.tf32 == 1,
             options.attention == "auto" && options.command != Command::Generate,
+            shape.trains,
             int(options.gelu_fusion)};
 }
 
@@ -444,6 +446,7 @@ struct Trainer {
     Interrupts& interrupts;
     RunRecord run;  // where the run stands; with the arrays, all that a checkpoint holds
     UpdateGuard guard{job.options.skip_loss, job.options.skip_grad, run.guard};
+    int64_t first_unproven_step = run.step - run.guard.non_finite_steps;
 
     // One optimizer step. Its rows and its rounding follow from the seed and the step's number alone,
     // so a run that resumes here does exactly what an unbroken one would.
@@ -480,16 +483,21 @@ struct Trainer {
             return gpt2_losses(model, batch);
         };
         const bool now_due = due(job.options.val_every);
-        if (data.validation && (now_due || run.step == 0)) {
-            const double loss = mean_loss(losses, *data.validation);
-            report.validation(run.step, loss);
-            if (finished()) guard.observe_final_loss(loss);
-        }
+        if (data.validation && (now_due || run.step == 0))
+            report.validation(run.step, mean_loss(losses, *data.validation));
         if (data.hellaswag && now_due) {
             report.hellaswag(run.step, data.hellaswag->count_correct(losses, job.shape.B * job.shape.T),
                              data.hellaswag->examples());
         }
         run.evaluated = true;
+    }
+
+    // No later step will show whether the last update was sound, so one batch does.
+    void check_final_weights() {
+        Batch batch(job.shape.B, job.shape.T);
+        data.train.read(batch, run.order.first_row(std::max(run.step - 1, run.order.first_step)));
+        const std::vector<float> losses = gpt2_losses(model, batch);
+        guard.observe_final_loss(std::accumulate(losses.begin(), losses.end(), 0.0));
     }
 
     void sample() {
@@ -511,6 +519,7 @@ struct Trainer {
         for (bool first = true;; first = false) {
             if (!run.evaluated) evaluate();
             if (finished()) {
+                check_final_weights();
                 checkpoints.save_last(run);
             } else if (guard.healthy() && (due(options.save_every) || interrupts.save_wanted())) {
                 checkpoints.save_in_background(run);
@@ -527,7 +536,9 @@ struct Trainer {
                 report.gpu(model.device.telemetry());
             if (guard.diverged()) return;
             // An old checkpoint goes only once a newer one has shown that it can be trained.
-            if (guard.healthy()) checkpoints.confirm();
+            if (!guard.healthy()) continue;
+            first_unproven_step = run.step;
+            checkpoints.confirm();
         }
     }
 
@@ -542,7 +553,7 @@ struct Trainer {
             checkpoints.save_last(run);
             throw;
         }
-        guard.require_healthy(run.step);
+        if (!guard.healthy()) checkpoints.fail_diverged(first_unproven_step, data.schedule.steps);
         checkpoints.confirm();
         report.finish();
     }

@@ -112,6 +112,7 @@ struct OpsConfig {
     DType grad_dtype = DType::FP32;
     bool allow_tf32 = false;
     bool allow_cudnn = true;
+    bool trains = true;   // whether any backward op will run
     int gelu_fusion = 0;  // GELU inside the product: 0 no, 1 forward, 2 both passes
 };
 

@@ -34,7 +34,9 @@ find_cudnn() {
     from_pip=$(python3 -c 'import nvidia.cudnn as m; print(list(m.__path__)[0])' 2>/dev/null || true)
     for root in ${CUDNN_PATH:+"$CUDNN_PATH"} "" ${from_pip:+"$from_pip"}; do
         cudnn_flags=${root:+-isystem $root/include}
-        cudnn_libraries="${root:+-L$root/lib -Wl,--disable-new-dtags,-rpath,$root/lib }-l:libcudnn.so.9 -lnvrtc"
+        cudnn_libraries="${root:+-L$root/lib -Wl,-rpath,$root/lib }-l:libcudnn.so.9"
+        # cuDNN loads its parts and NVRTC by name, and only an old-style rpath reaches such loads.
+        cudnn_libraries+=" -Wl,--disable-new-dtags,--push-state,--no-as-needed -lnvrtc -Wl,--pop-state"
         # shellcheck disable=SC2086
         links "$program" $cuda_flags $cudnn_flags $cudnn_libraries $cuda_libraries && return
     done

@@ -83,6 +83,7 @@ ssize_t pwrite(int fd, const void* buf, size_t n, off_t offset) {
 }
 
 int fsync(int fd) { return fails("fsync", path_of(fd)) ? -1 : REAL(fsync)(fd); }
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name): the C library calls one of them "new"
 int rename(const char* from, const char* to) noexcept { return fails("rename", to) ? -1 : REAL(rename)(from, to); }
 int unlink(const char* name) noexcept {
     return access(name, F_OK) == 0 && fails("unlink", name) ? -1 : REAL(unlink)(name);

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "llmc/base/checksum.h"
+#include "llmc/checkpoint/run_folder.h"
 #include "llmc/checkpoint/state_file.h"
 #include "llmc/cli/options.h"
 #include "llmc/infer/hellaswag.h"
@@ -69,7 +70,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     attempt([&] { use_state(read_llmc_state(File::open_to_read(path), {1, 8, 1, 2, 2, 2})); });
     attempt([&] { use_state(read_state(File::open_to_read(path))); });
     attempt([&] { use_state(read_state(File::open_to_read(as_file(resealed(bytes))))); });
-    attempt([&] { ParameterLayout(parse_descriptor(bytes.c_str())); });
+    attempt([&] { ParameterLayout(parse_descriptor(bytes.substr(0, bytes.find('\0')))); });
     log_up_to(bytes, 15, true);
     step_in_name(bytes);
     return 0;

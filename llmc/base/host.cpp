@@ -83,6 +83,14 @@ int64_t cpu_quota(const std::string& root) {
     return cores;
 }
 
+int64_t ranks_on_host() {
+    // In this order, since the first two launchers inherit Slurm's variables.
+    for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"}) {
+        if (const char* count = getenv(name)) return std::max<int64_t>(strtol(count, nullptr, 10), 1);
+    }
+    return 1;
+}
+
 HostMemory allocate_host(int64_t bytes, const char* what) {
     constexpr int64_t kHugePage = 2 * kMiB;
     const bool huge = bytes >= kHugePage;

@@ -12,6 +12,9 @@ namespace llmc {
 int64_t available_host_memory(const std::string& root = "");
 int64_t cpu_quota(const std::string& root = "");
 
+// The processes that a launcher has started on this host, this one included.
+int64_t ranks_on_host();
+
 struct FreeHostMemory {
     void operator()(std::byte* memory) const noexcept { free(memory); }
 };

@@ -10,14 +10,7 @@ ModelFile open_model(const std::string& path) {
     return ModelFile(path);
 }
 
-StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const ModelFile& model) {
-    const std::string path = folder.state_path(step, rank);
-    File file = File::open_to_read(path);
-    StateFile state = has_magic(file, Magic::LlmcState) ? read_llmc_state(std::move(file), model.config)
-                                                        : read_state(std::move(file));
-    if (state.record.step != step || state.rank != rank) {
-        fail("'%s' holds step %ld of rank %ld; give it its own name back", path.c_str(), state.record.step, state.rank);
-    }
+void require_same_model(const ModelFile& model, const StateFile& state, const std::string& path) {
     const bool same_shape =
         state.config.descriptor() == model.config.descriptor() && state.config.Vp == model.config.Vp;
     if (!same_shape || (state.model && state.model->header != checksum_of(model.header))) {
@@ -26,6 +19,17 @@ StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const 
             "copy",
             model.path().c_str(), path.c_str());
     }
+}
+
+StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const ModelFile& model) {
+    const std::string path = folder.state_path(step, rank);
+    File file = File::open_to_read(path);
+    StateFile state = has_magic(file, Magic::LlmcState) ? read_llmc_state(std::move(file), model.config)
+                                                        : read_state(std::move(file));
+    if (state.record.step != step || state.rank != rank) {
+        fail("'%s' holds step %ld of rank %ld; give it its own name back", path.c_str(), state.record.step, state.rank);
+    }
+    require_same_model(model, state, path);
     return state;
 }
 
@@ -82,16 +86,28 @@ void Checkpoint::verify() const {
     verify_stored(ParameterLayout(model.config), everything);
 }
 
+ModelFile open_checked_model(const std::string& path) {
+    ModelFile model(path);
+    const auto step = step_of_file(path);
+    const std::string state_path = step ? RunFolder(folder_of(path)).state_path(*step, 0) : "";
+    // People delete state files to save space, and the model is good without them.
+    if (!exists(state_path)) return model;
+    std::optional<StateFile> state;
+    try {
+        File file = File::open_to_read(state_path);
+        if (!has_magic(file, Magic::LlmcState)) state = read_state(std::move(file));
+    } catch (const Error& error) {
+        notice("'%s' cannot be verified: %s", path.c_str(), error.what());
+    }
+    if (!state) return model;
+    require_same_model(model, *state, state_path);
+    model.weights.checksums = state->model->blocks;
+    return model;
+}
+
 ModelFile newest_model(const RunFolder& folder) {
     const RunFolder::Contents contents = folder.contents();
-    if (!contents.complete.empty()) {
-        const int64_t step = contents.complete.back();
-        // People delete state files to save space, and the model is good without them.
-        return exists(folder.state_path(step, 0)) &&
-                       has_magic(File::open_to_read(folder.state_path(step, 0)), Magic::State)
-                   ? Checkpoint(folder, step).model
-                   : open_model(folder.model_path(step));
-    }
+    if (!contents.complete.empty()) return open_checked_model(folder.model_path(contents.complete.back()));
     if (contents.models.empty()) {
         fail("the folder '%s' holds no model_NNNNNNNN.bin; give -e a run's folder, a model file or a descriptor",
              folder.path().c_str());

@@ -21,7 +21,10 @@ struct Checkpoint {
     StateFile state;  // rank 0's, with every rank's ranges
 };
 
-// The newest complete model of a run, with its checksums if it has any.
+// With the checksums that a state file beside it has for it.
+ModelFile open_checked_model(const std::string& path);
+
+// The newest complete model of a run, likewise.
 ModelFile newest_model(const RunFolder& folder);
 
 }  // namespace llmc

@@ -36,19 +36,11 @@ void describe_state(const StateFile& state) {
 
 const char* verdict(bool has_checksums) { return has_checksums ? "checksums match" : "finite; there are no checksums"; }
 
-std::optional<int64_t> step_of(const std::string& path) { return step_in_name(path.substr(path.rfind('/') + 1)); }
-
 void inspect_model(const std::string& path) {
-    ModelFile model(path);
+    const ModelFile model = open_checked_model(path);
     row("kind", strprintf("model, %s", name_of(model.weights.dtype)));
     describe_shape(model.config);
-    const RunFolder folder(folder_of(path));
-    if (const auto step = step_of(path)) {
-        row("step", std::to_string(*step));
-        const std::string state = folder.state_path(*step, 0);
-        if (exists(state) && has_magic(File::open_to_read(state), Magic::State))
-            model = Checkpoint(folder, *step).model;
-    }
+    if (const auto step = step_of_file(path)) row("step", std::to_string(*step));
     verify_stored(ParameterLayout(model.config), {model.weights});
     row("content", verdict(!model.weights.checksums.empty()));
 }
@@ -57,7 +49,7 @@ void inspect_state(File file) {
     row("kind", "training state");
     const std::string path = file.path();
     const auto read_with_model = [&] {
-        const auto step = step_of(path);
+        const auto step = step_of_file(path);
         if (!step)
             fail("'%s' is llm.c's state, which has no shape; keep it beside its model, under its own name",
                  path.c_str());

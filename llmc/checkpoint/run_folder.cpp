@@ -122,6 +122,8 @@ void RunFolder::remove(int64_t step) const {
     for (const std::string& name : files_of(step)) remove_file(path_ + "/" + name);
 }
 
+void RunFolder::release(int64_t step) const noexcept { std::remove(done_path(step).append(kTemporary).c_str()); }
+
 void RunFolder::prune(const Retention& retention) const {
     const Contents found = contents();
     for (const int64_t step : retention.expired(found.complete)) remove(step);

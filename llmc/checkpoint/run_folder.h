@@ -27,6 +27,9 @@ struct Retention {
 
 // The step in a name such as model_00000012.bin, state_00000012_00000.bin or DONE_00000012.
 std::optional<int64_t> step_in_name(const std::string& name);
+inline std::optional<int64_t> step_of_file(const std::string& path) {
+    return step_in_name(path.substr(path.rfind('/') + 1));
+}
 
 class RunFolder {
 public:
@@ -52,6 +55,7 @@ public:
     void sync_logs() const;
     void commit(int64_t step) const;
     void remove(int64_t step) const;
+    void release(int64_t step) const noexcept;  // drops the temporary marker, and so leaves the files to the user
 
     // Also removes interrupted checkpoints that are older than a complete one.
     void prune(const Retention& retention) const;

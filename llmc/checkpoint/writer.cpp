@@ -109,8 +109,13 @@ void CheckpointWriter::save_last(const RunRecord& record) {
     wait();
     if (durable_step_ == record.step) return;
     if (std::exchange(confirmed_, false) && prune_due_) prune();
-    // If only the state fails, the model file stays: it is what the run was for.
-    write(record, &device_, arrays_);
+    try {
+        write(record, &device_, arrays_);
+    } catch (const Error&) {
+        // If only the state failed, the model file is what the run was for, and must never count as a leftover.
+        settings_.folder->release(record.step);
+        throw;
+    }
     durable_step_ = record.step;
     prune_due_ = true;
     notice("saved step %ld in %.2f s, in '%s'", record.step, now() - start, settings_.folder->path().c_str());
@@ -122,6 +127,24 @@ void CheckpointWriter::confirm() {
     if (worker_.valid() && worker_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
     wait();
     if (std::exchange(prune_due_, false)) worker_ = std::async(std::launch::async, [this] { prune(); });
+}
+
+void CheckpointWriter::fail_diverged(int64_t first_bad_step, int64_t last_step) {
+    wait();
+    if (const RunFolder* folder = settings_.folder) {
+        std::vector<int64_t> steps = folder->contents().complete;
+        // The only checkpoint stays, unless it would pass for a finished run.
+        const bool keep_oldest = !steps.empty() && steps[0] < last_step;
+        steps.erase(steps.begin(), std::lower_bound(steps.begin() + int(keep_oldest), steps.end(), first_bad_step));
+        if (!steps.empty())
+            notice("the checkpoints of the diverged weights are now in '%s'",
+                   folder->set_aside(steps, "diverged").c_str());
+    }
+    fail(
+        "training diverged at step %ld: the loss or the gradient is NaN or infinite. No such update was applied, and "
+        "no "
+        "checkpoint was removed since; go on (-y 1) or start again with a lower -l or a longer -u",
+        first_bad_step);
 }
 
 void CheckpointWriter::prune() const {

@@ -39,6 +39,9 @@ public:
     // Says that the weights have proved sound since the latest save, so older checkpoints may go.
     void confirm();
 
+    // Ends a run whose weights have given NaN since `first_bad_step`, so that a resume starts from before that.
+    [[noreturn]] void fail_diverged(int64_t first_bad_step, int64_t last_step);
+
 private:
     void write(const RunRecord& record, Device* device, const std::vector<NamedArray>& arrays) const;
     std::vector<NamedArray> take_snapshot();

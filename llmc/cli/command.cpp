@@ -8,6 +8,14 @@
 #include "llmc/checkpoint/inspect.h"
 
 namespace llmc {
+namespace {
+
+// For commands whose whole result is what they print.
+void require_output_written() {
+    if (fflush(stdout) != 0 || ferror(stdout)) fail("cannot write to standard output; check the disk or the pipe");
+}
+
+}  // namespace
 
 int run_command(int argc, char** argv, const std::function<void(const Options&)>& work) {
     setvbuf(stdout, nullptr, _IOLBF, 0);  // a log file or a pipe should show each step as it ends
@@ -21,6 +29,7 @@ int run_command(int argc, char** argv, const std::function<void(const Options&)>
                 fail_usage("inspect takes one path: a model, a state, a shard, a tokenizer or a run's folder");
             }
             inspect(arguments[1]);
+            require_output_written();
             return 0;
         }
         const Options options = parse_options(arguments);
@@ -31,6 +40,7 @@ int run_command(int argc, char** argv, const std::function<void(const Options&)>
         } else {
             work(options);
         }
+        if (options.command != Command::Train) require_output_written();
         return 0;
     } catch (const std::exception&) {
         return report_current_error();

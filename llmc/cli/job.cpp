@@ -34,12 +34,17 @@ Options supported(Options options) {
     return options;
 }
 
-// A descriptor wins over a folder of its name: `-e d12 -o d12` must mean the same on every run.
-std::optional<ModelFile> open_if_file(const std::string& name) {
-    if (is_descriptor(name)) return std::nullopt;
+// In training a descriptor wins over a folder of its name: `-e d12 -o d12` must mean the same on every run.
+std::optional<ModelFile> open_if_file(const Options& options) {
+    const std::string& name = options.model;
+    if (is_descriptor(name) && (options.command == Command::Train || !exists(name))) {
+        if (exists(name) && !same_file(name, options.output))
+            notice("-e %s is taken as a descriptor; write ./%s for the path", name.c_str(), name.c_str());
+        return std::nullopt;
+    }
     if (is_folder(name)) return newest_model(RunFolder(name));
     const bool is_path = exists(name) || ends_with(name, ".bin") || name.find('/') != std::string::npos;
-    return is_path ? std::optional(ModelFile(name)) : std::nullopt;
+    return is_path ? std::optional(open_checked_model(name)) : std::nullopt;
 }
 
 StateFormat state_format(const Options& options, DType precision) {
@@ -117,8 +122,9 @@ Schedule make_schedule(const Job& job, const Corpus& corpus) {
 
 }  // namespace
 
-ModelSource::ModelSource(const std::string& name, const Checkpoint* resumed)
-    : file(resumed ? resumed->model : open_if_file(name)), layout(file ? file->config : parse_descriptor(name)) {}
+ModelSource::ModelSource(const Options& options, const Checkpoint* resumed)
+    : file(resumed ? resumed->model : open_if_file(options)),
+      layout(file ? file->config : parse_descriptor(options.model)) {}
 
 Job::Job(Options flags, DType precision, RunFolder* folder, const Checkpoint* resumed)
     : options(supported(std::move(flags))),
@@ -127,7 +133,7 @@ Job::Job(Options flags, DType precision, RunFolder* folder, const Checkpoint* re
       precision(precision),
       save_precision(meaning_of<DType>(options.save_precision,
                                        {{"auto", precision}, {"fp32", DType::FP32}, {"bf16", DType::BF16}})),
-      model(options.model, resumed),
+      model(options, resumed),
       shape(run_shape(options, model.layout.config(), precision)),
       tokens_per_step(step_tokens(options, shape)),
       transfer{meaning_of<Staging>(options.staging,
@@ -164,12 +170,25 @@ void Job::require_room_for_weights(int64_t free_bytes) const {
 }
 
 Tokenizer Job::find_tokenizer() const {
+    const int64_t V = model.layout.config().V;
     std::vector<std::string> folders;
     if (model.file) folders.push_back(folder_of(model.file->path()));
-    if (options.has("--train-data")) folders.push_back(folder_of(options.train_data));
-    if (options.has("--val-data")) folders.push_back(folder_of(options.val_data));
+    const std::string& data = options.has("--train-data") ? options.train_data : options.val_data;
+    const bool has_data = options.has("--train-data") || options.has("--val-data");
+    if (has_data) folders.push_back(folder_of(data));
     folders.emplace_back(".");
-    return {options.tokenizer, folders, model.layout.config().V};
+    Tokenizer tokenizer(options.tokenizer, folders, V);
+
+    if (has_data && ends_with(data, ".bin") && !tokenizer.file_name().empty()) {
+        const Tokenizer of_shards("", {folder_of(data)}, kMaxVocabulary);
+        if (!of_shards.file_name().empty() && !of_shards.has_tokens_of(tokenizer)) {
+            notice(
+                "the shards lie beside '%s', and the model's tokenizer is '%s', whose tokens differ; unless that is "
+                "meant, prepare the data again with the model's",
+                of_shards.describe().c_str(), tokenizer.describe().c_str());
+        }
+    }
+    return tokenizer;
 }
 
 void Job::claim_folder() const {
@@ -191,14 +210,15 @@ void Job::set_aside_earlier_run() const {
     std::vector<int64_t> steps = found.complete;
     steps.insert(steps.end(), found.interrupted.begin(), found.interrupted.end());
     // A bare model of step 0 that this run starts from is this run's own.
-    const bool own_start = model.file && same_file(model.file->path(), folder->model_path(0));
+    const bool own_start = model.file && same_file(model.file->path(), folder->model_path(0)) &&
+                           model.file->weights.dtype == precision && save_precision == precision;
     std::copy_if(found.unmarked.begin(), found.unmarked.end(), std::back_inserter(steps),
                  [&](int64_t step) { return step > 0 || !own_start; });
-    if (steps.empty()) return;
-    notice(
-        "'%s' held an earlier run, which is now in '%s'; -y 1 would have gone on with it", folder->path().c_str(),
-        folder->set_aside(steps, "previous", {"main.log", "metrics.jsonl", Tokenizer::kBinName, Tokenizer::kJsonName})
-            .c_str());
+    if (steps.empty() && !exists(folder->log_path()) && !exists(folder->metrics_path())) return;
+    std::vector<std::string> others{"main.log", "metrics.jsonl"};
+    if (!steps.empty()) others.insert(others.end(), {Tokenizer::kBinName, Tokenizer::kJsonName});
+    notice("'%s' held an earlier run, which is now in '%s'; -y 1 goes on with a run instead", folder->path().c_str(),
+           folder->set_aside(steps, "previous", others).c_str());
 }
 
 std::optional<LogFiles> Job::open_logs() const {

@@ -19,7 +19,7 @@ namespace llmc {
 
 // What -e names, or the model of the checkpoint that the run resumes from.
 struct ModelSource {
-    ModelSource(const std::string& name, const Checkpoint* resumed);
+    ModelSource(const Options& options, const Checkpoint* resumed);
 
     std::optional<ModelFile> file;  // absent for a descriptor
     ParameterLayout layout;

@@ -15,7 +15,8 @@ std::string escape_glob(const std::string& path) {
 // A recorded path means what it meant then. If that is gone, the project has moved, and it is taken from here.
 void relocate(std::string& pattern, const std::string& folder) {
     if (starts_with(pattern, "/") || folder == working_folder()) return;
-    for (const std::string& there : {folder + "/" + pattern, escape_glob(folder) + "/" + pattern}) {
+    for (std::string there : {folder, escape_glob(folder)}) {
+        there.append("/").append(pattern);
         if (expand_glob(there).empty()) continue;
         pattern = there;
         return;
@@ -70,7 +71,8 @@ void with_job(const Options& flags, DType precision, const std::function<void(Jo
                 pass_over(*step, error);
                 continue;
             }
-            notice("resuming from step %ld of '%s'", *step, flags.output.c_str());
+            notice("resuming from step %ld of '%s'%s", *step, flags.output.c_str(),
+                   flags.has("--model") ? "; -e is not used" : "");
             Job job(resumed_options(flags, checkpoint->state.record), precision, &*folder, &*checkpoint);
             job.passed_over = damaged;
             std::copy_if(contents.unmarked.begin(), contents.unmarked.end(), std::back_inserter(job.passed_over),
@@ -82,6 +84,10 @@ void with_job(const Options& flags, DType precision, const std::function<void(Jo
             }
         }
         require_nothing_to_lose(*folder, contents);
+    }
+    if (flags.resume && !flags.has("--model") && !exists(flags.model)) {
+        fail("-y 1: '%s' holds no checkpoint; check the folder's name, or give -e and -i to start a run there",
+             flags.output.c_str());
     }
     Job job(flags, precision, folder ? &*folder : nullptr, nullptr);
     attempt(job);
@@ -144,8 +150,9 @@ bool nothing_left_to_do(const Job& job, int64_t steps) {
     if (!job.resumed || job.options.dry_run || steps < 0) return false;
     const RunRecord& record = job.resumed->state.record;
     if (record.step < steps || (record.step == steps && !record.evaluated)) return false;
+    if (record.guard.non_finite_steps > 0) return false;
     job.resumed->verify();
-    if (job.passed_over.empty() && record.guard.non_finite_steps == 0) job.folder->prune(job.retention);
+    if (job.passed_over.empty()) job.folder->prune(job.retention);
     notice("the run is finished: it is at step %ld of %ld; a larger -x extends it", record.step, steps);
     return true;
 }

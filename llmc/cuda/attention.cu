@@ -188,9 +188,9 @@ Grid tile_grid(const AttentionShape& s, size_t shared_bytes) {
 
 // Both implementations keep the same y and lse, so ours can take over at any point.
 template <class Run>
-bool ran_on_cudnn(Ops::State& s, const AttentionShape& shape, Run run) {
+bool ran_on_cudnn(Ops::State& s, const AttentionShape& shape, bool backward, Run run) {
     CudnnAttention* cudnn = s.cudnn_for(shape);
-    if (!cudnn) return false;
+    if (!cudnn || (backward && !cudnn->backward_refusal().empty())) return false;
     try {
         run(*cudnn);
         return true;
@@ -205,7 +205,8 @@ bool ran_on_cudnn(Ops::State& s, const AttentionShape& shape, Run run) {
 void Ops::attention(const AttentionActivations& a) {
     if (a.past > 0) return cached_attention(*state_, a);
     const auto shape = AttentionShape::of(a);
-    if (ran_on_cudnn(*state_, shape, [&](CudnnAttention& cudnn) { cudnn.forward(a.y.data, a.lse.data, a.qkv.data); })) {
+    if (ran_on_cudnn(*state_, shape, false,
+                     [&](CudnnAttention& cudnn) { cudnn.forward(a.y.data, a.lse.data, a.qkv.data); })) {
         return;
     }
     with_width(shape.D, [&](auto width) {
@@ -217,7 +218,7 @@ void Ops::attention(const AttentionActivations& a) {
 
 void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a) {
     const auto shape = AttentionShape::of(a);
-    if (ran_on_cudnn(*state_, shape, [&](CudnnAttention& cudnn) {
+    if (ran_on_cudnn(*state_, shape, true, [&](CudnnAttention& cudnn) {
             cudnn.backward(dqkv.data, dy.data, a.y.data, a.lse.data, a.qkv.data);
         })) {
         return;

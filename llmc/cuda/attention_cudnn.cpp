@@ -17,7 +17,7 @@ using Pointers = std::unordered_map<int64_t, void*>;
 enum Uid : int64_t { Q = 1, K, V, Y, Lse, DY, DQ, DK, DV };
 constexpr int64_t kMiB = int64_t{1} << 20;
 
-void check(fe::error_t status, const char* refusal) {
+void check(fe::error_t&& status, const char* refusal) {
     if (status.is_bad()) throw CudnnRefusal(std::string(refusal) + ": " + status.get_message());
 }
 
@@ -95,8 +95,17 @@ public:
             throw CudnnRefusal(std::string("cuDNN does not start: ") + cudnnGetErrorString(status));
         }
         forward_ = fit(false, shape.B, workspace_bytes);
-        backward_ = fit(true, rows_within(shape, workspace_bytes), workspace_bytes);
+        try {
+            // The frontend starts cuDNN's workspace 4 B H T bytes in, unrounded. A misaligned access cannot be
+            // recovered from.
+            if (shape.T % 64 != 0) throw CudnnRefusal("cuDNN's backward pass is used when -t is a multiple of 64");
+            if (shape.backward) backward_ = fit(true, rows_within(shape, workspace_bytes), workspace_bytes);
+        } catch (const CudnnRefusal& refusal) {
+            backward_refusal_ = refusal.what();
+        }
     }
+
+    const std::string& backward_refusal() const override { return backward_refusal_; }
 
     void forward(void* y, float* lse, void* qkv) override {
         for (int64_t b = 0; b < shape_.B; b += forward_.rows) execute(forward_, forward_pointers(y, lse, qkv, b));
@@ -153,11 +162,13 @@ private:
     void* workspace_;
     std::unique_ptr<cudnnContext, cudnnStatus_t (*)(cudnnHandle_t)> handle_{nullptr, cudnnDestroy};
     Pass forward_, backward_;
+    std::string backward_refusal_;
 };
 
 }  // namespace
 
 int64_t CudnnAttention::workspace_allowance(Shape shape) {
+    if (!shape.backward) return 0;
     shape.B = rows_within(shape, 2048 * kMiB);
     return workspace_estimate(shape);
 }

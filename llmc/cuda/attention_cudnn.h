@@ -19,6 +19,7 @@ class CudnnAttention {
 public:
     struct Shape {
         int64_t B, T, H, D;
+        bool backward = false;  // whether that pass is wanted too
     };
 
     // What the memory plan sets aside. If cuDNN asks for more, the batch runs in parts.
@@ -29,6 +30,9 @@ public:
     virtual ~CudnnAttention() = default;
     virtual void forward(void* y, float* lse, void* qkv) = 0;
     virtual void backward(void* dqkv, const void* dy, void* y, float* lse, void* qkv) = 0;
+
+    // Why there is no plan for the backward pass, or empty. The forward pass may have one all the same.
+    virtual const std::string& backward_refusal() const = 0;
     virtual std::string describe() const = 0;
 };
 

@@ -21,6 +21,9 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 constexpr int kUploadSlots = 8;
 constexpr int64_t kUploadSlotBytes = kMiB;
 
+// Libraries and kernels load when they are first used, into memory that no plan sees.
+constexpr int64_t kLibraryReserve = 512 * kMiB;
+
 constexpr const char* kUseCpuBuild = "to train on the CPU instead, run `make train_gpt2` and use ./train_gpt2";
 
 // Its presence tells whether this binary holds code for this GPU.
@@ -121,7 +124,7 @@ int64_t Device::free_bytes() {
     if (shares_host_memory()) return available_host_memory();
     size_t free = 0, total = 0;
     check(cudaMemGetInfo(&free, &total), "report its free memory");
-    return int64_t(free);
+    return std::max<int64_t>(int64_t(free) - kLibraryReserve, 0);
 }
 
 std::string Device::telemetry() {

@@ -11,13 +11,25 @@ constexpr int64_t kPartialSumBytes = 32 * kMiB;
 
 bool wants_cudnn(const OpsConfig& config) { return kPrecision == DType::BF16 && config.allow_cudnn; }
 
-CudnnAttention::Shape cudnn_shape(const AttentionShape& s) { return {s.B, s.T, s.H, s.D}; }
+CudnnAttention::Shape cudnn_shape(const OpsConfig& config) {
+    const AttentionShape& s = config.attention;
+    return {s.B, s.T, s.H, s.D, config.trains};
+}
+
+// A new thread has no current context, and the libraries' driver calls need one.
+template <class Work>
+auto in_background(Work work) {
+    return std::async(std::launch::async, [work] {
+        check(cudaSetDevice(0), "bind its context");
+        return work();
+    });
+}
 
 int64_t scratch_bytes(const OpsConfig& config) {
     const AttentionShape& s = config.attention;
     const int64_t token_groups = (3 * s.B * s.T + 1) * int64_t{sizeof(int32_t)};
     const int64_t attention_rows = s.B * s.H * s.T * int64_t{sizeof(float)};
-    const int64_t cudnn = wants_cudnn(config) ? CudnnAttention::workspace_allowance(cudnn_shape(s)) : 0;
+    const int64_t cudnn = wants_cudnn(config) ? CudnnAttention::workspace_allowance(cudnn_shape(config)) : 0;
     const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * int64_t{sizeof(float)} : 0;
     return std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, product});
 }
@@ -31,13 +43,12 @@ Ops::State::State(Device& device, const OpsConfig& config)
       multiprocessors(multiprocessor_count(device)),
       blas_memory(device, kBlasBytes, "cuBLASLt's workspace"),
       scratch_memory(device, scratch_bytes(config), "the kernels' workspace") {
-    loading_blas = std::async(std::launch::async, [this] {
+    loading_blas = in_background([this] {
         return std::make_unique<Blas>(stream, blas_memory.data(), blas_memory.bytes(), this->config.allow_tf32);
     });
     if (!wants_cudnn(config)) return;
-    planning_cudnn = std::async(std::launch::async, [this] {
-        return CudnnAttention::plan(cudnn_shape(this->config.attention), stream, scratch<void>(),
-                                    scratch_memory.bytes());
+    planning_cudnn = in_background([this] {
+        return CudnnAttention::plan(cudnn_shape(this->config), stream, scratch<void>(), scratch_memory.bytes());
     });
 }
 
@@ -48,7 +59,11 @@ int64_t Ops::State::partial_rows(int64_t wanted, int64_t width) const {
 CudnnAttention* Ops::State::cudnn_for(const AttentionShape& shape) {
     if (!(shape == config.attention)) return nullptr;
     try {
-        if (planning_cudnn.valid()) cudnn = planning_cudnn.get();
+        if (!planning_cudnn.valid()) return cudnn.get();
+        cudnn = planning_cudnn.get();
+        if (config.trains && !cudnn->backward_refusal().empty()) {
+            notice("attention's backward pass takes our own, slower kernel: %.300s", cudnn->backward_refusal().c_str());
+        }
     } catch (const std::exception& refusal) {
         abandon_cudnn(refusal.what());
     }

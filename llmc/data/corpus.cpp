@@ -44,8 +44,12 @@ Shard join_texts(const char* flag, const std::string& pattern, const std::vector
     }
     auto tokens = std::make_shared<std::vector<uint16_t>>();
     for (const std::string& path : paths) {
-        const std::vector<int32_t> ids =
-            tokenizer.encode(read_text(File::open_to_read(path)), strprintf("%s '%s'", flag, path.c_str()));
+        const std::string text = read_text(File::open_to_read(path));
+        if (text.empty() && paths.size() == 1) fail("%s '%s' is empty; give it a file with text", flag, path.c_str());
+        if (paths.size() == 1 && (starts_with(text, "\n") || ends_with(text, "\n\n"))) {
+            notice("'%s' begins or ends with blank lines, which count as text", path.c_str());
+        }
+        const std::vector<int32_t> ids = tokenizer.encode(text, strprintf("%s '%s'", flag, path.c_str()));
         tokens->push_back(uint16_t(tokenizer.end_of_text()));
         tokens->insert(tokens->end(), ids.begin(), ids.end());
     }

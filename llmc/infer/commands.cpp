@@ -15,6 +15,8 @@ void generate(const NextLogits& next_logits, const Tokenizer& tokenizer, const G
     if (!request.logits_path.empty()) logits_file.emplace(request.logits_path);
     const auto recording = [&](const std::vector<int32_t>& tokens, int64_t past) {
         std::vector<float> logits = next_logits(tokens, past);
+        if (!std::isfinite(std::accumulate(logits.begin(), logits.end(), 0.0)))
+            fail("the logits are NaN or infinite: this model has diverged; use an earlier one");
         if (logits_file)
             logits_file->file().append({reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
         return logits;

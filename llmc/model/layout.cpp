@@ -131,6 +131,7 @@ const Slice& ParameterLayout::slice(Param param, int64_t layer) const {
 
 std::vector<Piece> ParameterLayout::layer(int64_t layer) const {
     std::vector<Piece> pieces;
+    pieces.reserve(kPerLayer);
     for (int k = 0; k < kPerLayer; k++) pieces.push_back(whole(slice(Param(kFirstInLayer + k), layer)));
     return pieces;
 }

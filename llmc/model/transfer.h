@@ -22,9 +22,11 @@ enum class Staging {
 
 struct TransferSettings {
     Staging staging = Staging::Auto;
-    int64_t host_memory = 0;  // bytes; 0 is half of what is available
+    int64_t host_memory = 0;  // bytes; 0 is half of this rank's share of what is available
 
-    int64_t host_allowance() const { return host_memory > 0 ? host_memory : available_host_memory() / 2; }
+    int64_t host_allowance() const {
+        return host_memory > 0 ? host_memory : available_host_memory() / ranks_on_host() / 2;
+    }
 };
 
 // Host memory that stays pinned, if the system allows that, until it is freed.

@@ -22,6 +22,7 @@ public:
     std::string describe() const { return reads_bytes_ ? "bytes" : path_.empty() ? "none" : path_; }
     const std::string& why_ids_only() const { return why_ids_only_; }  // empty if it knows its tokens
     size_t size() const { return vocabulary_->tokens.size(); }
+    bool has_tokens_of(const Tokenizer& other) const { return vocabulary_->tokens == other.vocabulary_->tokens; }
     int32_t end_of_text() const { return vocabulary_->end_of_text; }
 
     // An id without known bytes gives its decimal digits and a space.

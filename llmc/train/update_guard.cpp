@@ -39,12 +39,4 @@ Verdict UpdateGuard::judge(float loss, float norm) {
     return verdict;
 }
 
-void UpdateGuard::require_healthy(int64_t step) const {
-    if (healthy()) return;
-    fail(
-        "training diverged by step %ld: the loss or the gradient is NaN or infinite. No such update was applied, and "
-        "no checkpoint was removed since; go back to an earlier one, with a lower -l or a longer -u",
-        step);
-}
-
 }  // namespace llmc

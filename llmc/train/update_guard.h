@@ -1,5 +1,6 @@
 // Decides whether a step's update is applied, and whether the run can go on.
 #pragma once
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <string>
@@ -35,12 +36,13 @@ public:
     Verdict judge(float loss, float norm);
 
     // The last update has no later step to show whether it was sound.
-    void observe_final_loss(double loss) { history_.non_finite_steps += int64_t(!std::isfinite(loss)); }
+    void observe_final_loss(double loss) {
+        history_.non_finite_steps = std::isfinite(loss) ? 0 : std::max<int64_t>(history_.non_finite_steps, 1);
+    }
 
     // False while the latest step had a non-finite loss or norm.
     bool healthy() const { return history_.non_finite_steps == 0; }
     bool diverged() const { return history_.non_finite_steps >= kPatience; }
-    void require_healthy(int64_t step) const;
 
 private:
     double loss_threshold_, norm_threshold_;

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import re
+import resource
 import shutil
 import subprocess
 import time
@@ -71,7 +72,7 @@ def test_a_fault_at_every_write_fsync_rename_and_unlink(kill):
         assert done_steps("run") or "saved step" not in err
         assert "passing over the checkpoint" not in train(f"{flags} -o run", "cpu").err
         assert outcome("run") == outcome("unbroken"), err
-        assert sorted(os.listdir("run")) == sorted(os.listdir("unbroken")), err
+        assert {*os.listdir("run")} - {"damaged_1"} == {*os.listdir("unbroken")}, err
     assert call > 50
 
 
@@ -149,3 +150,35 @@ def test_a_truncated_state_of_llmcs():
     shutil.copytree(TINY / "llmc_run", "run")
     os.truncate("run/state_00000015_00000.bin", 1548820 - 1)
     refused(f"{QUICK} -x 30 -o run -y 1", "no good checkpoint")
+
+
+def test_a_model_whose_state_could_not_be_saved_is_never_a_leftover():
+    def room_for_the_model_only():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (600_000, 600_000))
+
+    train(f"{QUICK} -o run", status=1, preexec_fn=room_for_the_model_only)
+    refused(f"{QUICK} -o run -y 1 -x 9 -n 4 -nk 1", "no good checkpoint")
+    assert train(f"{QUICK} -e run -x 0").val_losses == train(QUICK).val_losses[-1:]
+
+
+@pytest.mark.parametrize("steps", [3, 4, 20])
+def test_a_diverged_run_goes_on_from_its_last_good_checkpoint(steps):
+    train(f"{QUICK} -x 2 -v 0 -n 1 -nk 1 -o run")
+    for _ in range(2):
+        assert "diverged at step 3" in train(f"-o run -y 1 -x {steps} -l 1e30", status=1).err
+        assert done_steps("run") == [2]
+    refused("generate -e run/diverged_1 --prompt a", "diverged")
+    assert len(train("-o run -y 1 -x 5 -l 0.001").losses) == 3
+
+
+def test_a_model_named_by_its_file_is_verified_too():
+    train(f"{QUICK} -o run")
+    flip_bit(f"run/{MODEL}", 5000)
+    refused(f"{QUICK} -e run/{MODEL}", MODEL, "checksum")
+    flip_bit(f"run/{MODEL}", 5000)
+    os.truncate(f"run/{STATE}", 5000)
+    assert "cannot be verified" in train(f"{QUICK} -e run/{MODEL}").err
+
+
+def test_a_mistyped_folder():
+    refused("-o typo -y 1", "'typo' holds no checkpoint")

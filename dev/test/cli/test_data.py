@@ -114,6 +114,10 @@ def test_text_that_cannot_be_used():
     refused(f"{ON_TEXT} -e gpt2:l1,c8,h1 -i notes.txt", "'notes.txt' is plain text", "tokenizer", "v257")
     Path("notes.bin").write_bytes(SHARD)
     refused(f"{ON_TEXT} -i 'notes.*'", "notes.bin", "notes.txt", "narrow")
+    Path("empty.txt").touch()
+    refused(f"{ON_TEXT} -i empty.txt", "'empty.txt' is empty")
+    Path("blank.txt").write_text(TEXT + "\n\n", "utf-8")
+    assert "blank lines, which count as text" in train(f"{ON_TEXT} -i blank.txt").err
     Path("short.txt").write_text("hello")
     refused(f"{ON_TEXT} -i short.txt", "short.txt", "6 tokens", "33")
     Path("old.txt").write_bytes(b"one\ncaf\xe9\n" * 100)

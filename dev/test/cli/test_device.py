@@ -54,7 +54,7 @@ def test_attention_falls_back_and_says_so():
 
 def test_too_large_a_batch_is_refused_with_flags_that_fit():
     flags = "-e d12 -b 64 -r 0"
-    message = refused(flags, "GiB", "16.00 GiB is free", build="emulated-bf16", env={"EMULATED_MEMORY_MIB": "16384"})
+    message = refused(flags, "GiB", "15.50 GiB is free", build="emulated-bf16", env={"EMULATED_MEMORY_MIB": "16384"})
     suggestion = message.rpartition(": ")[2]
     assert suggestion == "-b 32 -d 65536 -r 0\n"
     assert plan(f"{flags} {suggestion} --device-memory 16")["total"] < 16 * 2**30

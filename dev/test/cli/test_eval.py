@@ -108,3 +108,16 @@ def test_time_left_shows_on_a_terminal():
         while b"total average" not in shown:
             shown += os.read(ours, 4096)
     assert len(re.findall(rb"tok/s \| \d+m \d\ds left\r\n", shown)) == 3
+
+
+def test_a_folder_named_like_a_descriptor_is_the_folder():
+    run = train(f"{QUICK} -o d12")
+    assert_close(
+        train(f"eval -e d12 -j {TINY / 'val.bin'} -t 32 -m 1").column(r"^loss (\S+)"), run.val_losses[-1:], 2e-6
+    )
+
+
+def test_a_result_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full, start(f"eval -e {TRAINED} -j {TINY / 'val.bin'}", stdout=full) as run:
+        assert "standard output" in run.stderr.read()
+    assert run.returncode == 1

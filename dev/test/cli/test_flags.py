@@ -15,7 +15,7 @@ def test_help_lists_every_flag_of_llmc(flags):
 
 
 def test_the_manual_lists_every_flag():
-    manual = (ROOT / "docs/usage.md").read_text()
+    manual = (ROOT / "docs/usage.md").read_text() + (ROOT / "docs/using-a-model.md").read_text()
     helps = "".join(train(f"{command} --help").out for command in ("", "generate", "eval"))
     assert [flag for flag in re.findall(r"--[a-z][a-z0-9-]+", helps) if f"`{flag}`" not in manual] == []
 

@@ -80,3 +80,11 @@ def test_a_small_disk_is_noted_at_the_start():
         read_until(run.stderr, "may fill up")
         run.kill()
     assert "may fill up" not in train(f"{QUICK} -n 1 -o run").err
+
+
+def test_an_initial_model_and_a_lone_log_are_not_overwritten():
+    train(f"{QUICK} --init-only -o run")
+    Path("run/main.log").write_text("mine")
+    earlier = contents("run")
+    train("-e run --init-only -o run --save-precision bf16")
+    assert contents("run/previous_1") == earlier

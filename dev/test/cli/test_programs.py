@@ -35,6 +35,7 @@ def test_host_code():
 def test_calls_into_cudnn(cudnn, falls_back):
     notices = run_tests("emulated-bf16/test_gpt2", "--gtest_filter=*LibraryKernel*", env={"EMULATED_CUDNN": cudnn})
     assert ("using our own" in notices) == falls_back
+    assert notices.count("-t is a multiple of 64") == (2 if cudnn else 0)
 
 
 def test_gelu_without_the_librarys_epilogues():

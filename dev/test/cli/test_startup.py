@@ -57,7 +57,12 @@ def test_the_ring_is_bounded_at_any_thread_count():
 
 @pytest.mark.parametrize(
     ("flags", "machine", "bulk"),
-    [("", {}, True), ("--host-memory 0.001", {}, False), ("", {"EMULATED_INTEGRATED": "1"}, False)],
+    [
+        ("", {}, True),
+        ("--host-memory 0.001", {}, False),
+        ("", {"LOCAL_WORLD_SIZE": "1000000"}, False),
+        ("", {"EMULATED_INTEGRATED": "1"}, False),
+    ],
 )
 def test_auto_staging(flags, machine, bulk):
     run = train(f"-e {SHAPE} --init-only {flags}", "emulated-bf16", env={**REPORT, **machine})
@@ -72,7 +77,7 @@ def test_pinning_may_fail(weights, staging):
 
 
 def test_a_resume_uploads_each_array_once():
-    train(f"{QUICK} -x 1 -v 0 -o run", "emulated-bf16")
+    train(f"{QUICK} -b 1 -x 1 -v 0 -o run", "emulated-bf16")
     run = train("-o run -y 1 -x 2", "emulated-bf16", env=REPORT)
     assert run.emulated("uploaded") == pytest.approx(14 * 128768, rel=0.01)
 

@@ -38,7 +38,7 @@ TEST_F(AttentionTest, LengthsAroundTheTileSizes) {
 TEST_F(AttentionTest, ScoresThatWouldOverflowExp) { check({1, 70, 1, 16}, false, 8); }
 
 TEST_F(AttentionTest, LibraryKernelOrItsFallback) {
-    for (const AttentionShape& shape : {AttentionShape{3, 37, 3, 64}, {2, 128, 2, 32}, {1, 130, 1, 96}})
+    for (const AttentionShape& shape : {AttentionShape{3, 37, 3, 64}, {3, 64, 2, 64}, {2, 128, 2, 32}, {1, 130, 1, 96}})
         check(shape, true);
 }
 

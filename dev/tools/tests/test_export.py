@@ -1,13 +1,24 @@
 """Model files and run folders to Hugging Face folders."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from harness import BF16, encode_whole, header, model_bytes, prose, random_tensors, write_checkpoint, write_json
+from harness import (
+    BF16,
+    PACKAGE,
+    encode_whole,
+    header,
+    model_bytes,
+    prose,
+    random_tensors,
+    write_checkpoint,
+    write_json,
+)
 
 TENSORS = random_tensors(V=257)
 MODEL = model_bytes(TENSORS, 384)
@@ -117,3 +128,13 @@ def test_an_unknown_vocabulary_exports_without_a_tokenizer_and_says_so(tool):
 def test_an_unusable_model_is_named(tool, data, phrase):
     Path("model.bin").write_bytes(data)
     tool.refuses("export model.bin -o hf", "'model.bin'", phrase)
+
+
+def test_a_checkpoint_s_checksums_are_verified(tool):
+    shutil.copytree(PACKAGE.parent / "test/fixtures/checkpoint_v1", "run")
+    assert "cannot be verified" not in tool.run("export run -o good").err
+    model = Path("run/model_00000003.bin")
+    data = bytearray(model.read_bytes())
+    data[5000] ^= 1
+    model.write_bytes(data)
+    tool.refuses("export run -o bad", "model_00000003.bin' is damaged")

@@ -12,6 +12,7 @@ from gpt2tool.console import notice, progress_of
 from gpt2tool.convert.config import CONFIG_NAME, INDEX_NAME, PREFIX, WEIGHTS_NAME, config_of
 from gpt2tool.errors import ToolError, first_line
 from gpt2tool.formats.model_file import DTYPES, ModelFile, Parameter, convert_finite
+from gpt2tool.formats.state_file import verify_model
 from gpt2tool.json_file import JsonObject, write_json_object
 from gpt2tool.staging import staged
 from gpt2tool.tokenizer import locate
@@ -36,6 +37,7 @@ def run(args: Namespace) -> None:
     tokenizer = locate.load_tokenizer(args.tokenizer) if args.tokenizer else _tokenizer_for(model)
     if tokenizer:
         locate.check_fits_model(tokenizer, model.shape.V)
+    verify_model(model)
     dtype = args.dtype or model.dtype
     end_of_text = tokenizer.end_of_text if tokenizer else None
     with staged(output, EARLIER_MODEL) as stage:
