@@ -52,7 +52,7 @@ train_gpt2fp32cu test_gpt2fp32cu: %fp32cu: build/cuda-fp32/% FORCE; $(COPY_PROGR
 # The first GPU's compute capability, as 90; empty without a GPU or without nvcc.
 GPU = $(if $(HAVE_NVCC),$(firstword $(shell dev/make/find_cuda.sh --gpus)))
 DEMO_PROGRAM = $(if $(GPU),$(if $(filter 7%,$(GPU)),train_gpt2fp32cu,train_gpt2cu),train_gpt2)
-DEMO_FLAGS = -e gpt2:l2,c96,h4,t64,v257 -i 'llmc/*/*' -b 16 -x 800 -l 0.005 -u 50 -q 0.05 -c 0.1 -v 200 -s 200 -g 400
+DEMO_FLAGS = -e gpt2:l2,c96,h4,t64,v257 -i 'llmc/*/*' -b 16 -x 600 -l 0.005 -u 50 -q 0.05 -c 0.1 -v 200 -s 200 -g 400
 
 run:
 	+@$(MAKE) $(DEMO_PROGRAM)

@@ -61,7 +61,7 @@ libraries_emulated-bf16 := $(SANITIZERS)
 libraries_emulated-fp32 := $(SANITIZERS)
 
 # Replaces the target only if its content changes, so that only a real change rebuilds anything.
-UPDATE_FROM = @mkdir -p $(@D) && { $1; } >$@.new && { cmp -s $@.new $@ && rm $@.new || mv $@.new $@; }
+UPDATE_FROM = @mkdir -p $(@D) && new=$@.$$$$ && trap 'rm -f $$new' EXIT && { $1; } >$$new && { cmp -s $$new $@ || mv $$new $@; }
 
 build/compiler.found: FORCE
 	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh common && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
