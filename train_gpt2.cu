@@ -446,7 +446,8 @@ struct Trainer {
     Interrupts& interrupts;
     RunRecord run;  // where the run stands; with the arrays, all that a checkpoint holds
     UpdateGuard guard{job.options.skip_loss, job.options.skip_grad, run.guard};
-    int64_t first_unproven_step = run.step - run.guard.non_finite_steps;
+    int64_t first_unproven_step =
+        run.step - run.guard.non_finite_steps;  // no finite loss has come from its weights yet
 
     // One optimizer step. Its rows and its rounding follow from the seed and the step's number alone,
     // so a run that resumes here does exactly what an unbroken one would.
@@ -535,8 +536,8 @@ struct Trainer {
             if (options.gpu_log_every > 0 && run.step % options.gpu_log_every == 0)
                 report.gpu(model.device.telemetry());
             if (guard.diverged()) return;
-            // An old checkpoint goes only once a newer one has shown that it can be trained.
             if (!guard.healthy()) continue;
+            // An old checkpoint goes only once a newer one has shown that it can be trained.
             first_unproven_step = run.step;
             checkpoints.confirm();
         }

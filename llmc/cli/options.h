@@ -1,5 +1,6 @@
 // The command line. The defaults are here; options.cpp has one row for each flag.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <set>
 #include <string>
@@ -55,6 +56,12 @@ struct Options {
 
 // An unknown flag, or a value that is not wholly of the flag's kind and range, is a usage error.
 Options parse_options(const std::vector<std::string>& arguments);
+
+// For a flag with a choice of words. Parsing has already checked that the word is one of these.
+template <class T>
+T meaning_of(const std::string& word, std::initializer_list<std::pair<const char*, T>> meanings) {
+    return std::find_if(meanings.begin(), meanings.end(), [&](const auto& m) { return word == m.first; })->second;
+}
 
 // The given flags that describe the run, not this machine or this launch, as arguments.
 std::vector<std::string> run_settings(const Options& options);

@@ -1,0 +1,115 @@
+// A training job's data, and what follows from it: the schedule, the record and the table of settings.
+#include <algorithm>
+#include <cstdio>
+
+#include "llmc/base/parallel.h"
+#include "llmc/cli/job.h"
+#include "llmc/cli/resume.h"
+
+namespace llmc {
+namespace {
+
+constexpr int64_t kLongestTextTail = 1 << 20;
+
+Schedule make_schedule(const Job& job, const Corpus& corpus) {
+    const Options& o = job.options;
+    const int64_t steps = o.steps >= 0 ? o.steps : corpus.tokens() / job.tokens_per_step;
+    if (steps == 0 && o.steps < 0) {
+        fail("one epoch is %ld tokens, less than a step of %ld; set the steps with -x, or lower -d", corpus.tokens(),
+             job.tokens_per_step);
+    }
+    using Kind = Schedule::Kind;
+    const auto kind = meaning_of<Kind>(o.schedule, {{"cosine", Kind::Cosine},
+                                                    {"linear", Kind::Linear},
+                                                    {"constant", Kind::Constant},
+                                                    {"wsd", Kind::WarmupStableDecay}});
+    return {kind, float(o.learning_rate), float(o.final_fraction), o.warmup, steps};
+}
+
+}  // namespace
+
+bool JobData::wanted(const Job& job) {
+    const Options& o = job.options;
+    if (!o.dry_run || o.has("--train-data") || o.has("--val-data") || exists(o.train_data)) return true;
+    notice("no data was checked, because -i is not given");
+    return false;
+}
+
+JobData JobData::open(const Job& job) {
+    const Options& o = job.options;
+    const GPT2Config& config = job.model.layout.config();
+    const int64_t B = job.shape.B, T = job.shape.T;
+    const bool validates = o.val_every > 0 && o.val_batches != 0;
+
+    Tokenizer tokenizer = job.find_tokenizer();
+    // -a 1 trains on the validation data, and needs -i only to take a text's tail.
+    const bool reads_train = !o.overfit || (o.has("--train-data") && !o.has("--val-data"));
+    Corpus train =
+        reads_train ? Corpus("-i", o.train_data, config.V, tokenizer) : Corpus("-j", o.val_data, config.V, tokenizer);
+    std::optional<Corpus> validation;
+    if (!reads_train) {
+        validation = train;
+    } else if (train.is_text() && !o.has("--val-data")) {
+        validation = train.split_tail(std::min(train.tokens() / 10, kLongestTextTail));
+    } else if (o.overfit || (validates && (o.has("--val-data") || exists(o.val_data)))) {
+        validation.emplace("-j", o.val_data, config.V, tokenizer);
+    } else if (validates) {
+        notice("no validation, because -j is not given");
+    }
+    if (o.overfit) train = *validation;
+
+    const DataOrder order = choose_data_order(job, train);
+    JobData data{TrainLoader(train, order), {}, {}, std::move(tokenizer), make_schedule(job, train), {}};
+    if (job.folder) data.shard_fingerprints = train.fingerprints();
+    if (validates && validation) data.validation.emplace(*validation, B, T, o.val_batches);
+    if (o.hellaswag && (o.has("--hellaswag-data") || exists(o.hellaswag_data))) {
+        data.hellaswag.emplace(o.hellaswag_data, config.V, T);
+    } else if (o.hellaswag) {
+        notice("-h 1: there is no %s, so HellaSwag is not scored; `gpt2tool prepare hellaswag` makes it",
+               o.hellaswag_data.c_str());
+    }
+    const std::string& no_tokenizer = data.tokenizer.why_ids_only();
+    if (o.sample_every > 0 && !no_tokenizer.empty()) notice("samples will show token ids: %s", no_tokenizer.c_str());
+    if (T < config.maxT) notice("-t %ld trains only the first %ld of the model's %ld positions", T, T, config.maxT);
+    return data;
+}
+
+RunRecord starting_record(const Job& job, const JobData& data, const std::string& machine) {
+    RunRecord record = job.resumed ? job.resumed->state.record : RunRecord();
+    if (!record.machine.empty() && record.machine != machine) {
+        notice("the checkpoint is from %s; on %s the run sees the same data, and its last digits may differ",
+               record.machine.c_str(), machine.c_str());
+    }
+    record.settings = settings_to_record(job, data.schedule.steps);
+    record.working_folder = working_folder();
+    record.machine = machine;
+    record.order = data.train.order();
+    record.shards = data.shard_fingerprints;
+    return record;
+}
+
+void print_settings(const Job& job, const JobData& data, const std::string& device, const std::string& libraries) {
+    const Options& o = job.options;
+    const ParameterLayout& layout = job.model.layout;
+    const StateFormat state = job.shape.state;
+    const std::pair<const char*, std::string> rows[] = {
+        {"model", job.model.file ? job.model.file->path() : strprintf("drawn with seed %ld", o.seed)},
+        {"shape", strprintf("%s, %ld parameters", layout.config().descriptor().c_str(), layout.parameter_count())},
+        {"device", Device::is_host() ? strprintf("%s, %d threads", device.c_str(), thread_count()) : device},
+        {"libraries", libraries},
+        {"precision", strprintf("%s weights%s, %s gradients and moments", name_of(job.precision),
+                                state.master ? " with FP32 masters" : "", name_of(state.dtype))},
+        {"memory", strprintf("%s with -r %d", format_bytes(job.memory.total()).c_str(), int(job.shape.recompute))},
+        {"data", strprintf("%ld tokens", data.train.corpus().tokens())},
+        {"tokenizer", data.tokenizer.describe()},
+        {"step", strprintf("%ld tokens: %ld x (B %ld, T %ld)", job.tokens_per_step, job.micro_batches(), job.shape.B,
+                           job.shape.T)},
+        {"schedule",
+         strprintf("%ld steps, %s, peak %g, warm-up %ld, final fraction %g, weight decay %g", data.schedule.steps,
+                   o.schedule.c_str(), o.learning_rate, o.warmup, o.final_fraction, o.weight_decay)},
+        {"output", o.output.empty() ? "none: give -o DIR to keep the model" : o.output},
+    };
+    for (const auto& [name, value] : rows) printf("| %-9s | %s\n", name, printable(value).c_str());
+}
+
+}  // namespace llmc

@@ -1,0 +1,73 @@
+// What a job does to its folder before it trains.
+#include <algorithm>
+
+#include "llmc/cli/job.h"
+#include "llmc/train/run_log.h"
+
+namespace llmc {
+namespace {
+
+// The run's models then carry their tokenizer, wherever the folder goes.
+void keep_copy_of(const Tokenizer& tokenizer, const RunFolder& folder) {
+    if (tokenizer.file_name().empty()) return;
+    std::vector<std::string> different;
+    for (const char* name : {Tokenizer::kBinName, Tokenizer::kJsonName}) {
+        const std::string path = folder.path() + "/" + name;
+        if (!exists(path)) continue;
+        if (File::open_to_read(path).read_prefix(INT32_MAX) == tokenizer.file_content()) return;
+        different.emplace_back(name);
+    }
+    if (!different.empty())
+        notice("another tokenizer was here, and is now in '%s'", folder.set_aside({}, "previous", different).c_str());
+    AtomicFile copy(folder.path() + "/" + tokenizer.file_name());
+    copy.file().append(tokenizer.file_content());
+    copy.commit();
+}
+
+}  // namespace
+
+void Job::claim_folder() const {
+    if (folder) folder->lock();
+}
+
+void Job::tidy_folder(const Tokenizer& tokenizer) const {
+    if (!folder) return;
+    folder->remove_temporary_files();
+    if (!passed_over.empty())
+        notice("the checkpoints that were passed over are kept in '%s'",
+               folder->set_aside(passed_over, "damaged").c_str());
+    if (!options.resume) set_aside_earlier_run();
+    keep_copy_of(tokenizer, *folder);
+}
+
+void Job::set_aside_earlier_run() const {
+    const RunFolder::Contents found = folder->contents();
+    std::vector<int64_t> steps = found.complete;
+    steps.insert(steps.end(), found.interrupted.begin(), found.interrupted.end());
+    // A bare model of step 0 that this run starts from is this run's own.
+    const bool own_start = model.file && same_file(model.file->path(), folder->model_path(0)) &&
+                           model.file->weights.dtype == precision && save_precision == precision;
+    std::copy_if(found.unmarked.begin(), found.unmarked.end(), std::back_inserter(steps),
+                 [&](int64_t step) { return step > 0 || !own_start; });
+    if (steps.empty() && !exists(folder->log_path()) && !exists(folder->metrics_path())) return;
+    std::vector<std::string> others{"main.log", "metrics.jsonl"};
+    if (!steps.empty()) others.insert(others.end(), {Tokenizer::kBinName, Tokenizer::kJsonName});
+    notice("'%s' held an earlier run, which is now in '%s'; -y 1 goes on with a run instead", folder->path().c_str(),
+           folder->set_aside(steps, "previous", others).c_str());
+}
+
+std::optional<LogFiles> Job::open_logs() const {
+    if (!folder) return std::nullopt;
+    const auto open = [&](const std::string& path) {
+        return resumed ? reopen_log(path, resumed->state.record.step, resumed->state.record.evaluated)
+                       : File::create(path);
+    };
+    return LogFiles{open(folder->log_path()), open(folder->metrics_path())};
+}
+
+CheckpointWriter::Settings Job::writer_settings() const {
+    return {folder, save_precision, retention, transfer,
+            resumed ? std::optional(resumed->state.record.step) : std::nullopt};
+}
+
+}  // namespace llmc
