@@ -19,11 +19,16 @@ void BlockReader::Trial::record(int64_t count, double start) {
 
 BlockReader::Cursor::Cursor(BlockReader& reader, int64_t offset, int64_t bytes, HostMemory& buffer, int64_t most_bytes)
     : reader_(reader), offset_(offset) {
-    if (!reader.direct_ || reader.direct_failed_ || reader.file_.is_cached(offset + bytes / 2)) return;
-    // Direct goes first: after a buffered trial, read-ahead would still be using the disk.
-    const int64_t turn = reader.uncached_blocks_++;
+    if (!reader.direct_ || reader.direct_failed_) return;
+    const bool cached = reader.file_.is_cached(offset + bytes / 2);
+    if (cached && reader.turns_ <= kTrialBlocks) return;
+    // Direct goes first: after a buffered trial, read-ahead would still be using the disk. For the same
+    // reason, a block that is cached by then still counts as a turn.
+    const int64_t turn = reader.turns_++;
     on_trial_ = turn < 2 * kTrialBlocks;
     if (on_trial_ ? turn >= kTrialBlocks : reader.buffered_trial_.rate() > reader.direct_trial_.rate()) return;
+    if (!on_trial_) reader.file_.stop_read_ahead();  // or it would keep ahead of us, and every block would seem cached
+    if (cached) return;
 
     if (!buffer) buffer = allocate_host(most_bytes + 2 * kSector, "reading a file");
     const int64_t lead = offset % kSector;

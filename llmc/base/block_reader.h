@@ -44,7 +44,7 @@ private:
     File file_;
     std::optional<File> direct_;
     std::atomic<bool> direct_failed_{false};
-    std::atomic<int64_t> uncached_blocks_{0};
+    std::atomic<int64_t> turns_{0};
     Trial buffered_trial_, direct_trial_;
 };
 

@@ -123,6 +123,8 @@ bool File::is_cached(int64_t offset) const {
     return (resident & 1) != 0;
 }
 
+void File::stop_read_ahead() const { posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM); }
+
 void File::start_writeback(int64_t offset, int64_t bytes) const {
     sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);  // sync() reports any failure
 }

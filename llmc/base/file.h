@@ -30,6 +30,7 @@ public:
     std::optional<File> reopen_direct() const;
     int64_t read_once(int64_t offset, void* to, int64_t bytes) const;
     bool is_cached(int64_t offset) const;
+    void stop_read_ahead() const;
 
     // Lets the disk work while more is written, instead of leaving it all to sync().
     void start_writeback(int64_t offset, int64_t bytes) const;
