@@ -5,6 +5,7 @@
 #include "train_gpt2.cu"
 #undef main
 
+#include <deque>
 #include <numeric>
 
 #include "dev/test/ops/harness.h"
@@ -50,18 +51,16 @@ double mean(const std::vector<float>& values) {
     return std::accumulate(values.begin(), values.end(), 0.0) / double(values.size());
 }
 
-double largest_magnitude(const Values& values) {
-    double largest = 0;
-    for (const double value : values) largest = std::max(largest, std::abs(value));
-    return largest;
-}
-
 struct ModelTest : OpTest {
+    Team team;
+    Comm comm{device, team};
+    std::deque<Sharding> shardings;
+
     // Unlike a fresh model's, these weights are large and have no ones or zeros, so every path carries signal.
     std::unique_ptr<GPT2> lively_model(const ParameterLayout& layout, const RunShape& shape) {
         Options options;
         options.tf32 = 0;
-        return std::make_unique<GPT2>(device, layout, shape, options, [&] {
+        return std::make_unique<GPT2>(comm, shardings.emplace_back(layout), shape, options, [&] {
             Upload upload(device, layout, kPrecision, {}, "a test");
             Mt19937 generator(7);
             for (const Piece& piece : layout.pieces(0, layout.parameter_count())) {
@@ -84,21 +83,23 @@ struct ModelTest : OpTest {
     }
 
     struct Result {
-        double loss;
+        double loss, norm;
         Values grads;
     };
 
     // Runs the batch in micro-batches of the model's own size.
     Result gradient(GPT2& model, const Batch& whole) {
-        device.zero(model.arrays.grads.data, model.arrays.grads.bytes());
         Batch part(model.shape.B, whole.T);
         const auto tokens = int64_t(whole.inputs.size()), each = int64_t(part.inputs.size());
         for (int64_t first = 0; first < tokens; first += each) {
             std::copy_n(&whole.inputs[first], each, part.inputs.begin());
             std::copy_n(&whole.targets[first], each, part.targets.begin());
-            gpt2_backward(model, gpt2_forward(model, part), part, 1 / float(tokens), RoundingKey().with(first));
+            gpt2_backward(model, gpt2_forward(model, part, true), part, 1 / float(tokens),
+                          {RoundingKey().with(first), first == 0, first + each == tokens});
         }
-        return {model.take_total() / double(tokens), in_file_order(device, model.layout, model.arrays.grads)};
+        model.gradients->add_squares(model.squares_total);
+        const auto [losses, squares] = model.take_totals();
+        return {losses / double(tokens), std::sqrt(squares), in_file_order(device, model.layout, model.arrays.grads)};
     }
 };
 
@@ -129,7 +130,7 @@ TEST_F(ModelTest, BackwardMatchesFiniteDifferences) {
 
     double squares = 0;
     for (const double g : got.grads) squares += g * g;
-    EXPECT_NEAR(gpt2_gradient_norm(*model), std::sqrt(squares), 1e-5 * std::sqrt(squares));
+    EXPECT_NEAR(got.norm, std::sqrt(squares), 1e-5 * std::sqrt(squares));
 }
 
 TEST_F(ModelTest, RecomputationAndRerunsChangeNoBit) {
@@ -158,6 +159,58 @@ TEST_F(ModelTest, MicroBatchesAddUpToOneLargeBatch) {
     EXPECT_TRUE(close(parts.grads, whole.grads, 0, (kRounding / 4 + 2e-5) * largest_magnitude(whole.grads)));
 }
 
+// What an earlier step or a rehearsal has left in the gradients must not count.
+TEST_F(ModelTest, EachStepBeginsItsOwnSums) {
+    const ParameterLayout layout({2, 16, 2, 9, 11, 11});
+    const auto model = lively_model(layout, {2, 5, Recompute::Gelu, {}});
+    const Batch batch = random_batch(4, 5, 11);
+    const Result first = gradient(*model, batch);
+    gpt2_tune(*model);
+    model->ops.use({});
+    gradient(*model, random_batch(2, 5, 11));
+    const Result again = gradient(*model, batch);
+    EXPECT_EQ(again.loss, first.loss);
+    EXPECT_TRUE(close(again.grads, first.grads, 0, 0));
+}
+
+// Over 128 micro-batches, each term is about the last place of a BF16 sum.
+TEST_F(ModelTest, LongAccumulationKeepsSmallTermsInEitherState) {
+    constexpr int64_t kMicroBatches = 128;
+    const ParameterLayout layout({1, 8, 1, 2, 5, 8});
+    const Batch one = random_batch(1, 2, 5);
+    Batch repeated(kMicroBatches, 2);
+    for (int64_t i = 0; i < 2 * kMicroBatches; i++) {
+        repeated.inputs[i] = one.inputs[i % 2];
+        repeated.targets[i] = one.targets[i % 2];
+    }
+    const auto full = lively_model(layout, {1, 2, Recompute::Nothing, {}});
+    const Values want = gradient(*full, one).grads;
+    EXPECT_LT(relative_error(gradient(*full, repeated).grads, want), 1e-5);
+    if (!kBf16) return;
+    // Stochastic rounding leaves a random walk of about 2^-9 sqrt(128), and no drift.
+    const Values lean =
+        gradient(*lively_model(layout, {1, 2, Recompute::Nothing, StateFormat::lean()}), repeated).grads;
+    EXPECT_LT(relative_error(lean, want), 0.03);
+    const double along = std::inner_product(lean.begin(), lean.end(), want.begin(), 0.0);
+    EXPECT_NEAR(along / std::inner_product(want.begin(), want.end(), want.begin(), 0.0), 1, 0.01);
+}
+
+TEST_F(ModelTest, Fp8IsCloseToBf16AndTheSameAtEveryMemorySetting) {
+    if (!has_fp8()) GTEST_SKIP() << "needs FP8 products";
+    const ParameterLayout layout({2, 32, 2, 16, 11, 16});
+    const Batch batch = random_batch(4, 16, 11);
+    const auto run = [&](Recompute level, Fp8 fp8) {
+        return gradient(*lively_model(layout, {2, 16, level, {}, true, 0, fp8}), batch);
+    };
+    const Result exact = run(Recompute::Nothing, Fp8::Off), kept = run(Recompute::Nothing, Fp8::EachStep);
+    // An E5M2 rounding errs by 5% on average and an E4M3 one by 3%, and a gradient passes a dozen of each.
+    EXPECT_GT(relative_error(kept.grads, exact.grads), 0.01);
+    EXPECT_LT(relative_error(kept.grads, exact.grads), 0.3);
+    for (const Recompute level : {Recompute::Gelu, Recompute::Norms, Recompute::Blocks}) {
+        EXPECT_TRUE(close(run(level, Fp8::EachProduct).grads, kept.grads, 0, 0)) << int(level);
+    }
+}
+
 TEST_F(ModelTest, CachedAndUncachedLogitsAgree) {
     const ParameterLayout layout({2, 24, 1, 20, 13, 128});
     const auto model = lively_model(layout, {1, 20, Recompute::Blocks, {}, false, 20});
@@ -184,7 +237,7 @@ TEST_F(ModelTest, InitIsTheSerialStreamAtAnyStaging) {
          {"gpt2:l5,c72,h3,t37,v1003", "gpt2:l1,c8,h1,t3,v1048575", "gpt2:l1,c24,h1,t2,v350001"}) {
         SCOPED_TRACE(descriptor);
         const ParameterLayout layout(parse_descriptor(descriptor));
-        const auto build = [&](Staging staging) { return gpt2_build_from_descriptor(device, layout, 42, {staging}); };
+        const auto build = [&](Staging staging) { return gpt2_build_from_descriptor(comm, layout, 42, {staging}); };
         const DeviceBuffer bulk = build(Staging::Bulk), stream = build(Staging::Stream);
         EXPECT_TRUE(close(read(device, stream.as(kPrecision)), read(device, bulk.as(kPrecision)), 0, 0));
 

@@ -9,7 +9,8 @@
 //   7. the commands, and main
 //
 // The same source runs on a GPU (make train_gpt2cu) and on a CPU (make train_gpt2). It asks for its
-// maths through llmc/ops.h, and never learns which back end answers.
+// maths through llmc/ops.h, and never learns which back end answers. With several ranks, each runs this
+// whole file on its own rows of a step, and llmc/comm.h adds up their gradients.
 //
 //   B  sequences in a micro-batch   L  layers     V   tokens in the vocabulary
 //   T  tokens in a sequence         C  channels   Vp  V, padded for the matrix units
@@ -27,14 +28,18 @@
 #include "llmc/cli/command.h"
 #include "llmc/cli/inference.h"
 #include "llmc/cli/resume.h"
+#include "llmc/data/feed.h"
 #include "llmc/infer/sampler.h"
 #include "llmc/model/parameters.h"
 #include "llmc/ops.h"
 #include "llmc/random/jump_ahead.h"
 #include "llmc/random/normal.h"
+#include "llmc/train/gradients.h"
 #include "llmc/train/interrupts.h"
 #include "llmc/train/mfu.h"
+#include "llmc/train/replicas.h"
 #include "llmc/train/reporter.h"
+#include "llmc/train/update_plan.h"
 
 namespace llmc {
 
@@ -46,7 +51,8 @@ constexpr float kMaxGradientNorm = 1;
 // 1. The weights
 //
 // All parameters lie in one flat array, and llmc/model/layout.cpp has the table that describes them.
-// Threads fill their pieces of it through an Upload, which takes them to the device.
+// Threads fill their pieces of it through an Upload, which takes them to the device. Each rank fills only
+// its share, and gathers the rest from the others.
 
 // `rng` must stand where one serial pass over the model would stand at this piece.
 void gpt2_init_piece(Upload& upload, const Piece& piece, Mt19937& rng, int64_t L) {
@@ -69,28 +75,39 @@ void gpt2_init_layer(Upload& upload, const ParameterLayout& layout, int64_t laye
     for (const Piece& piece : pieces) gpt2_init_piece(upload, piece, rng, layout.config().L);
 }
 
-DeviceBuffer gpt2_build_from_descriptor(Device& device, const ParameterLayout& layout, uint32_t seed,
+DeviceBuffer gpt2_build_from_descriptor(Comm& comm, const ParameterLayout& layout, uint32_t seed,
                                         const TransferSettings& transfer) {
-    Upload upload(device, layout, kPrecision, transfer, "drawing the weights");
-    const Mt19937Stream stream(seed);
+    const auto [rank, ranks] = comm.team().turn();
     const int64_t L = layout.config().L;
     // The embeddings come last, in small pieces, and fill the gaps that the last layers leave on the threads.
     const std::vector<Piece> rest = layout.outside_layers(1 << 23);
-    parallel_for(L + int64_t(rest.size()), [&](int64_t task) {
+    const int64_t tasks = L + int64_t(rest.size());
+    std::vector<Share> shares;
+    for (int64_t task = 0; task < tasks; task++)
+        add_shares(shares, task < L ? layout.layer(task) : std::vector{rest[task - L]}, task % ranks);
+
+    Upload upload(comm.device(), layout, kPrecision, transfer, "drawing the weights", Portion(layout),
+                  Portion(shares, rank));
+    const Mt19937Stream stream(seed);
+    parallel_for(ceil_div(tasks - rank, ranks), [&, rank = rank, ranks = ranks](int64_t turn) {
+        const int64_t task = turn * ranks + rank;
         if (task < L) return gpt2_init_layer(upload, layout, task, stream);
         Mt19937 rng = stream.at(rest[task - L].first_draw());
         gpt2_init_piece(upload, rest[task - L], rng, L);
     });
-    return upload.finish();
+    return gathered(comm, upload.finish(), kPrecision, shares);
 }
 
-// Reads the weights of a model file, or one array of a checkpoint. Threads read blocks straight into the
-// upload, which converts them if the file has another precision, and verify each on the way.
-DeviceBuffer gpt2_build_from_checkpoint(Device& device, const ParameterLayout& layout, const StoredArray& stored,
-                                        DType dtype, const TransferSettings& transfer, const char* what) {
-    Upload upload(device, layout, dtype, transfer, what);
-    load_stored(upload, layout, stored);
-    return upload.finish();
+// Reads the weights of a model file, or one array of a checkpoint: all of it, or just the portion that this rank
+// `keeps`. Threads read blocks straight into the upload, which converts them if need be, and verify each on the way.
+DeviceBuffer gpt2_build_from_checkpoint(Comm& comm, const ParameterLayout& layout, const StoredArray& stored,
+                                        DType dtype, const TransferSettings& transfer, const char* what,
+                                        const Portion* keeps = nullptr) {
+    const std::vector<Share> shares = shares_to_read(layout, stored, comm.team().size());
+    Upload upload(comm.device(), layout, dtype, transfer, what, keeps ? *keeps : Portion(layout),
+                  keeps ? *keeps : Portion(shares, comm.team().rank()));
+    comm.team().together<DamagedFile>([&] { load_stored(upload, layout, stored); });
+    return keeps ? upload.finish() : gathered(comm, upload.finish(), dtype, shares);
 }
 
 // What training changes. A fresh model comes with its weights alone.
@@ -98,28 +115,27 @@ struct GPT2State {
     DeviceBuffer weights, master, m, v;
 };
 
-GPT2State gpt2_build(Device& device, const Job& job) {
+GPT2State gpt2_build(Comm& comm, const Job& job) {
     const ParameterLayout& layout = job.model.layout;
-    const auto load = [&](const StoredArray& stored, DType dtype, Staging staging, const char* what) {
-        return gpt2_build_from_checkpoint(device, layout, stored, dtype, {staging, job.transfer.host_memory}, what);
-    };
+    const Checkpoint* from = job.resumed;
+    if (!from && !job.model.file)
+        return {gpt2_build_from_descriptor(comm, layout, uint32_t(job.options.seed), job.transfer), {}, {}, {}};
+
+    // Streaming overlaps reading with uploading, so a resume takes it unless told otherwise.
+    const TransferSettings streamed{Staging::Stream};
     GPT2State state;
-    if (const Checkpoint* from = job.resumed) {
-        const StateFormat format = job.shape.state;
-        // Streaming overlaps reading with uploading, so a resume takes it unless told otherwise.
-        const Staging staging = job.transfer.staging == Staging::Bulk ? Staging::Bulk : Staging::Stream;
-        state.weights = load(from->working_weights(kPrecision), kPrecision, staging, "loading the weights");
-        state.m =
-            load(from->state.arrays.at(kFirstMoments), format.dtype, Staging::Stream, "loading the first moments");
-        state.v =
-            load(from->state.arrays.at(kSecondMoments), format.dtype, Staging::Stream, "loading the second moments");
-        if (format.master && from->exact_weights()[0].dtype == DType::FP32) {
-            state.master = load(from->exact_weights(), DType::FP32, Staging::Stream, "loading the master weights");
-        }
-    } else if (job.model.file) {
-        state.weights = load({job.model.file->weights}, kPrecision, job.transfer.staging, "loading the weights");
-    } else {
-        state.weights = gpt2_build_from_descriptor(device, layout, uint32_t(job.options.seed), job.transfer);
+    state.weights = gpt2_build_from_checkpoint(
+        comm, layout, from ? from->working_weights(kPrecision) : StoredArray{job.model.file->weights}, kPrecision,
+        from && job.transfer.staging == Staging::Auto ? streamed : job.transfer, "loading the weights");
+    if (!from) return state;
+    const auto load = [&](const StoredArray& stored, DType dtype, const char* what) {
+        return gpt2_build_from_checkpoint(comm, layout, stored, dtype, streamed, what,
+                                          job.sharding.stage() > 0 ? &job.sharding.state() : nullptr);
+    };
+    state.m = load(from->state.arrays.at(kFirstMoments), job.shape.state.dtype, "loading the first moments");
+    state.v = load(from->state.arrays.at(kSecondMoments), job.shape.state.dtype, "loading the second moments");
+    if (job.shape.state.master && from->exact_weights()[0].dtype == DType::FP32) {
+        state.master = load(from->exact_weights(), DType::FP32, "loading the master weights");
     }
     return state;
 }
@@ -134,7 +150,8 @@ struct BlockActivations {
     NormActivations ln1;  // ln1.x is the residual stream as it enters the block
     AttentionActivations attention;
     NormActivations ln2;  // ln2.x is the stream after attention
-    Out<2> up, gelu;      // (N, 4C), before and after the GELU
+    Out<2> up;            // (N, 4C), before the GELU
+    MeasuredOut gelu;     // and after it
 };
 
 struct Activations {
@@ -142,17 +159,22 @@ struct Activations {
     Span<int32_t> targets;      // (N)
     std::vector<BlockActivations> blocks;
     NormActivations lnf;
-    Out<2> logits;       // (at most kHeadRows, Vp)
-    Span<float> losses;  // (N)
-    Out<2> branch;       // (N, C): a branch's output on its way into the stream; later, gradients inside a branch
-    Out<2> dstream;      // (N, C): the gradient of the residual stream
+    Out<2> logits;        // (at most kHeadRows, Vp)
+    Span<float> losses;   // (N)
+    Out<2> branch;        // (N, C): a branch's output on its way into the stream; later, gradients inside a branch
+    MeasuredOut dstream;  // (N, C): the gradient of the residual stream
 };
 
 // Whatever the backward pass recomputes need not be kept, so all layers share one buffer for it.
-Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_t B, int64_t T, Recompute recompute) {
+// For FP8, whatever a block's product reads has a peak.
+Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_t B, int64_t T, Recompute recompute,
+                             bool fp8 = false) {
     const GPT2Config& config = layout.config();
     const int64_t N = B * T, C = config.C;
     const auto rows = [&](int64_t width) { return arena.take<floatX>(N, width); };
+    const auto measured = [&](int64_t width) {
+        return MeasuredOut{rows(width), fp8 ? arena.take<float>(1).data : nullptr};
+    };
     const auto stats = [&] { return arena.take<float>(N, 2); };
 
     Activations acts;
@@ -162,7 +184,7 @@ Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_
     acts.logits = arena.take<floatX>(std::min(N, kHeadRows), layout.slice(Param::Wte).rows);
     acts.losses = arena.take<float>(N);
     acts.branch = rows(C);
-    acts.dstream = rows(C);
+    acts.dstream = measured(C);
 
     BlockActivations a;
     for (int64_t layer = 0; layer < config.L; layer++) {
@@ -170,13 +192,13 @@ Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_
         a.ln1.x = rows(C);
         a.ln1.stats = stats();
         a.ln2.stats = stats();
-        if (own_buffer_below(Recompute::Gelu)) a.gelu = rows(4 * C);
+        if (own_buffer_below(Recompute::Gelu)) a.gelu = measured(4 * C);
         if (own_buffer_below(Recompute::Norms)) {
-            a.ln1.y = rows(C);
-            a.ln2.y = rows(C);
+            a.ln1.y = measured(C);
+            a.ln2.y = measured(C);
         }
         if (own_buffer_below(Recompute::Blocks)) {
-            a.attention = {rows(3 * C), rows(C), arena.take<float>(B, config.H, T)};
+            a.attention = {rows(3 * C), measured(C), arena.take<float>(B, config.H, T)};
             a.ln2.x = rows(C);
             a.up = rows(4 * C);
         }
@@ -199,83 +221,92 @@ Activations gpt2_cached_activations(Arena& arena, const ParameterLayout& layout,
 }
 
 OpsConfig gpt2_ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
-    const GPT2Config& config = layout.config();
-    return {{shape.B, shape.T, config.H, config.C / config.H},
-            layout.largest_slice(),
-            shape.state.dtype,
-            options.tf32 == 1,
-            options.attention == "auto" && options.command != Command::Generate,
-            shape.trains,
-            int(options.gelu_fusion)};
+    const GPT2Config& model = layout.config();
+    OpsConfig config{{shape.B, shape.T, model.H, model.C / model.H}, layout.largest_slice(), shape.state.dtype};
+    config.allow_tf32 = options.tf32 == 1;
+    config.allow_cudnn = options.attention == "auto" && options.command != Command::Generate;
+    config.trains = shape.trains;
+    config.gelu_fusion = int(options.gelu_fusion);
+    config.spare_bytes =
+        std::min(shape.B * shape.T, kHeadRows) * layout.slice(Param::Wte).rows * size_of(kPrecision);  // the logits
+    config.muon_elements = options.optimizer == "muon" ? muon_workspace_elements(layout) : 0;
+    config.fp8_layers = shape.fp8 == Fp8::Off ? 0 : model.L;
+    config.keep_fp8_weights = shape.fp8 == Fp8::EachStep;
+    return config;
 }
 
-MemoryPlan gpt2_plan_memory(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
-    const int64_t count = layout.device_count(), state_bytes = shape.trains ? count * size_of(shape.state.dtype) : 0;
+MemoryPlan gpt2_plan_memory(const Sharding& sharding, const RunShape& shape, const Options& options) {
+    const ParameterLayout& layout = sharding.layout();
+    const int64_t state_size = shape.trains ? size_of(shape.state.dtype) : 0;
     Arena for_batches, for_sampling;  // they take turns in the same memory
-    gpt2_activations(for_batches, layout, shape.B, shape.T, shape.recompute);
+    gpt2_activations(for_batches, layout, shape.B, shape.T, shape.recompute, shape.fp8 != Fp8::Off);
     gpt2_cached_activations(for_sampling, layout, shape.window, 0, shape.window);
 
     MemoryPlan plan;
-    plan.weights = count * size_of(kPrecision);
-    plan.gradients = state_bytes;
-    plan.optimizer = 2 * state_bytes + (shape.state.master ? count * size_of(DType::FP32) : 0);
+    plan.weights = layout.device_count() * size_of(kPrecision);
+    plan.gradients = sharding.most_gradient_elements() * state_size;
+    plan.optimizer =
+        sharding.most_state_elements() * (2 * state_size + (shape.state.master ? size_of(DType::FP32) : 0));
     plan.activations = std::max(for_batches.used(), for_sampling.used());
-    plan.workspace = Ops::workspace_bytes(gpt2_ops_config(layout, shape, options));
+    plan.workspace = Ops::workspace_bytes(gpt2_ops_config(layout, shape, options)) +
+                     (sharding.turn().ranks > 1 ? Comm::reserved_bytes() : 0);
     return plan;
 }
 
-// A model: everything that lies on the device.
+// A model: everything that lies on this rank's device.
 struct GPT2 {
     // `build` runs after the ops are made, so that their libraries load and plan meanwhile.
-    GPT2(Device& device, const ParameterLayout& layout, const RunShape& shape, const Options& options,
+    GPT2(Comm& comm, const Sharding& sharding, const RunShape& shape, const Options& options,
          const std::function<GPT2State()>& build)
-        : device(device),
-          layout(layout),
+        : comm(comm),
+          sharding(sharding),
           shape(shape),
           ops(device, gpt2_ops_config(layout, shape, options)),
-          state(build()) {
-        const MemoryPlan plan = gpt2_plan_memory(layout, shape, options);
-        const auto zeros = [&](int64_t bytes, const char* what) {
-            DeviceBuffer buffer(device, bytes, what);
-            device.zero(buffer.data(), bytes);
-            return buffer;
-        };
-        if (shape.trains && !state.m.data()) {
-            state.m = zeros(plan.gradients, "the first moments");
-            state.v = zeros(plan.gradients, "the second moments");
+          state(build()),
+          activation_memory(device, gpt2_plan_memory(sharding, shape, options).activations, "the activations"),
+          weights(view_weights(layout, state.weights.as(kPrecision))) {
+        arrays.weights = state.weights.as(kPrecision);
+        if (!shape.trains) return;
+        const DType dtype = shape.state.dtype;
+        const Portion& kept = sharding.state();
+        if (!state.m.data()) {
+            state.m = zeros(device, kept.count() * size_of(dtype), "the first moments");
+            state.v = zeros(device, kept.count() * size_of(dtype), "the second moments");
         }
         if (shape.state.master && !state.master.data()) {
-            state.master = DeviceBuffer(device, layout.device_count() * size_of(DType::FP32), "the master weights");
-            ops.widen(state.master.as(DType::FP32), state.weights.as(kPrecision));
+            state.master = DeviceBuffer(device, kept.count() * size_of(DType::FP32), "the master weights");
+            for (const auto& [offset, count, place] : kept.runs()) {
+                ops.widen(state.master.as(DType::FP32).part(place, count),
+                          state.weights.as(kPrecision).part(offset, count));
+            }
         }
-        grad_memory = DeviceBuffer(device, plan.gradients, "the gradients");
-        activation_memory = DeviceBuffer(device, plan.activations, "the activations");
-        total_memory = zeros(sizeof(double), "a running total");
-
-        const DType dtype = shape.state.dtype;
-        arrays = {state.weights.as(kPrecision), state.master.as(DType::FP32), state.m.as(dtype), state.v.as(dtype),
-                  grad_memory.as(dtype)};
-        weights = view_weights(layout, arrays.weights);
-        total = Arena(total_memory.data()).take<double>(1);
+        gradients.emplace(comm, ops, sharding, dtype);
+        arrays = {arrays.weights, state.master.as(DType::FP32), state.m.as(dtype), state.v.as(dtype),
+                  gradients->sums()};
     }
 
-    // Reads the running total and starts it again. This is where the host waits for the device.
-    double take_total() const {
-        double value = 0;
-        device.download(&value, total.data, sizeof value);
-        device.zero(total.data, total.bytes());
-        return value;
+    // Reads the running totals and starts them again. This is where the host waits for the device.
+    std::array<double, 2> take_totals() const {
+        std::array<double, 2> values{};
+        device.download(values.data(), totals.data, totals.bytes());
+        device.zero(totals.data, totals.bytes());
+        return values;
     }
 
-    Device& device;
-    const ParameterLayout& layout;
+    Comm& comm;
+    Device& device = comm.device();
+    const Sharding& sharding;
+    const ParameterLayout& layout = sharding.layout();
     RunShape shape;
     Ops ops;
     GPT2State state;
-    DeviceBuffer grad_memory, activation_memory, total_memory;
-    AdamWArrays arrays;
+    DeviceBuffer activation_memory, totals_memory = zeros(device, 2 * sizeof(double), "the running totals");
+    Span<double> totals = Arena(totals_memory.data()).take<double>(2);
+    Span<double> loss_total = totals.slice(0, 1), squares_total = totals.slice(1, 1);
     Parameters<In> weights;
-    Span<double> total;  // of losses, or of squared gradients
+    std::optional<Gradients> gradients;
+    OptimizerArrays arrays;
+    UpdatePlan update_plan{sharding};
 };
 
 // ---------------------------------------------------------------------------------------------------
@@ -299,6 +330,7 @@ void block_forward(Ops& ops, const BlockActivations& a, Out<2> branch, const Blo
 
 // Runs up to the final norm.
 void gpt2_forward(GPT2& model, const Activations& acts, const Batch& batch) {
+    const ProfiledRange range("forward");
     Ops& ops = model.ops;
     const Parameters<In>& w = model.weights;
     model.device.upload(acts.inputs.data, batch.inputs.data(), acts.inputs.bytes());
@@ -316,10 +348,11 @@ void gpt2_forward(GPT2& model, const Activations& acts, const Batch& batch) {
     }
 }
 
-// The batch may have any shape with no more tokens than the planned one.
-Activations gpt2_forward(GPT2& model, const Batch& batch) {
+// The batch may have any shape with no more tokens than the planned one. Only training uses FP8.
+Activations gpt2_forward(GPT2& model, const Batch& batch, bool training = false) {
     Arena arena(model.activation_memory.data());
-    Activations acts = gpt2_activations(arena, model.layout, batch.B, batch.T, model.shape.recompute);
+    Activations acts = gpt2_activations(arena, model.layout, batch.B, batch.T, model.shape.recompute,
+                                        training && model.shape.fp8 != Fp8::Off);
     gpt2_forward(model, acts, batch);
     return acts;
 }
@@ -359,20 +392,23 @@ std::vector<float> gpt2_next_logits(GPT2& model, const std::vector<int32_t>& tok
 //
 // The forward pass in reverse, line by line. "x += branch(x)" hands x's gradient on unchanged and adds
 // the branch's to it, so one buffer, dstream, carries it from the loss down to the embeddings.
+// A bias's gradient is the sum of its layer's dy over the rows, and is left to an op that passes over dy anyway.
 
-void block_backward(Ops& ops, Out<2> dstream, const BlockParameters<Grad>& dw, Out<2> dbranch,
-                    const BlockActivations& a, const BlockParameters<In>& w) {
+void block_backward(Ops& ops, const Activations& acts, const BlockParameters<Grad>& dw, const BlockActivations& a,
+                    const BlockParameters<In>& w) {
+    const MeasuredOut dstream = acts.dstream;
+    const Out<2> dbranch = acts.branch;
     // The GELU's output is dead after its first use here, so the wide gradients take its place.
-    const Out<2> dup = a.gelu, dqkv{a.gelu.data, a.attention.qkv.shape};
+    const MeasuredOut dup = a.gelu, dqkv{Out<2>{a.gelu.data, a.attention.qkv.shape}, a.gelu.peak};
 
-    ops.gelu_linear_backward(dup, dw.down, dstream, a.gelu, a.up, w.down);  // (N, 4C)
-    ops.linear_backward(dbranch, dw.up, dup, a.ln2.y, w.up);                // (N, C)
-    ops.layernorm_backward(dstream, dw.ln2, dbranch, a.ln2, w.ln2);
+    ops.gelu_linear_backward(dup, dw.up.bias, dw.down.weight, dstream, a.gelu, a.up, w.down.weight);  // (N, 4C)
+    ops.linear_backward(dbranch, dw.up.weight, dup, a.ln2.y, w.up.weight);                            // (N, C)
+    ops.branch_layernorm_backward(dstream, dw.down.bias, dw.ln2, dbranch, a.ln2, w.ln2);
 
-    ops.linear_backward(dbranch, dw.proj, dstream, a.attention.y, w.proj);  // (N, C)
-    ops.attention_backward(dqkv, dbranch, a.attention);                     // (N, 3C)
-    ops.linear_backward(dbranch, dw.qkv, dqkv, a.ln1.y, w.qkv);             // (N, C)
-    ops.layernorm_backward(dstream, dw.ln1, dbranch, a.ln1, w.ln1);
+    ops.linear_backward(dbranch, dw.proj.weight, dstream, a.attention.y, w.proj.weight);  // (N, C)
+    ops.attention_backward(dqkv, dw.qkv.bias, dbranch, a.attention, acts.logits);         // (N, 3C)
+    ops.linear_backward(dbranch, dw.qkv.weight, dqkv, a.ln1.y, w.qkv.weight);             // (N, C)
+    ops.branch_layernorm_backward(dstream, dw.proj.bias, dw.ln1, dbranch, a.ln1, w.ln1);
 }
 
 // Restores what later layers overwrote in the shared buffers.
@@ -385,29 +421,58 @@ void block_recompute(Ops& ops, const BlockActivations& a, Out<2> branch, const B
 }
 
 // Adds the batch's losses to the running total, and `scale` times their gradient to the gradients.
-void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, float scale, RoundingKey rounding) {
+// Each finished layer's gradients may leave for the other ranks while the next is computed.
+void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, float scale, const MicroBatch& micro) {
+    const ProfiledRange range("backward");
     Ops& ops = model.ops;
     const Parameters<In>& w = model.weights;
-    const Parameters<Grad> dw =
-        view_gradients(model.layout, model.arrays.grads, rounding.with(RoundedBuffer::Gradients));
+    const Parameters<Grad> dw = model.gradients->begin(micro);
 
     // The logits become their own gradient, and are used up before the next rows need the room.
+    int64_t part = 0;
     for (int64_t first = 0; first < acts.losses.size(); first += kHeadRows) {
+        const ProfiledRange head("head");
         const Out<2> logits = gpt2_logits(model, acts, first);
         const auto rows = [&](auto tensor) { return tensor.slice(first, logits.shape[0]); };
         ops.cross_entropy_with_gradient(rows(acts.losses), logits, rows(acts.targets), model.layout.config().V, scale);
-        ops.linear_backward(rows(acts.branch), dw.head(), logits, rows(acts.lnf.y), w.head());
+        ops.linear_backward(rows(acts.branch), dw.wte.part(part++), logits, rows(acts.lnf.y), w.wte);
     }
-    ops.add_sum(model.total, acts.losses);
+    ops.add_sum(model.loss_total, acts.losses);
 
-    model.device.zero(acts.dstream.data, acts.dstream.bytes());
     ops.layernorm_backward(acts.dstream, dw.lnf, acts.branch, acts.lnf, w.lnf);
-    for (size_t l = w.blocks.size(); l-- > 0;) {
-        if (l + 1 < w.blocks.size())
-            block_recompute(ops, acts.blocks[l], acts.branch, w.blocks[l], model.shape.recompute);
-        block_backward(ops, acts.dstream, dw.blocks[l], acts.branch, acts.blocks[l], w.blocks[l]);
+    for (int64_t L = model.layout.config().L, l = L - 1; l >= 0; l--) {
+        const ProfiledRange block("block");
+        if (l < L - 1) block_recompute(ops, acts.blocks[l], acts.branch, w.blocks[l], model.shape.recompute);
+        block_backward(ops, acts, dw.blocks[l], acts.blocks[l], w.blocks[l]);
+        model.gradients->finished(l);
     }
-    ops.embed_backward(dw.wte, dw.wpe, acts.dstream, batch.input_rows());
+    ops.embed_backward(dw.wte.part(part), dw.wpe, acts.dstream, batch.input_rows());
+    model.gradients->finished(-1);
+}
+
+Batch made_up_batch(const GPT2& model) {
+    Batch batch(model.shape.B, model.shape.T);
+    Mt19937 rng(1);
+    for (int32_t& token : batch.inputs) token = int32_t(rng.next() % model.layout.config().V);
+    batch.targets = batch.inputs;
+    return batch;
+}
+
+// Times the back end's candidate kernels on one batch. The first real one overwrites all that it leaves.
+KernelChoices gpt2_tune(GPT2& model) {
+    const Batch batch = made_up_batch(model);
+    return model.ops.tune([&] {
+        gpt2_backward(model, gpt2_forward(model, batch, true), batch, 1, {{}, false, false, true});
+        model.take_totals();
+    });
+}
+
+// Other kernels would change the last digits, so a run keeps those that its checkpoint has `pinned`.
+Tuning gpt2_settle_kernels(GPT2& model, const Job& job, const std::string& machine, const Tuning& pinned) {
+    if (!Ops::tunes() || job.options.tune == "off") return {};
+    Tuning tuning = settle_tuning(job.team, tuning_conditions(job, machine), pinned, [&] { return gpt2_tune(model); });
+    model.ops.use(tuning.choices);
+    return tuning;
 }
 
 // ---------------------------------------------------------------------------------------------------
@@ -419,19 +484,22 @@ void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, flo
 //   w -= rate * (m' / (sqrt(v') + epsilon) + decay * w)
 //
 // m and v start at 0; m' and v' are corrected for that. BF16 is too coarse for most updates, so they
-// go to an FP32 master copy, and are rounded stochastically from there.
-
-float gpt2_gradient_norm(GPT2& model) {
-    model.ops.add_sum_of_squares(model.total, model.arrays.grads);
-    return float(std::sqrt(model.take_total()));
-}
+// go to an FP32 master copy, and are rounded stochastically from there. That is AdamW. With Muon, a block's
+// matrix moves instead along its momentum with every singular value set to about 1 (llmc/formulas.h).
+//
+// Under ZeRO a rank updates its own shares only, and then gathers the others'.
 
 void gpt2_update(GPT2& model, int64_t step, float learning_rate, float weight_decay, float norm, RoundingKey rounding) {
+    const ProfiledRange range("update");
     const auto correction = [&](float beta) { return 1 / (1 - powf(beta, float(step + 1))); };
     const float clip = norm > kMaxGradientNorm ? kMaxGradientNorm / norm : 1;
-    model.ops.adamw(model.arrays, optimizer_ranges(model.layout),
-                    {learning_rate, weight_decay, clip, kBeta1, kBeta2, kAdamEpsilon, correction(kBeta1),
-                     correction(kBeta2), rounding});
+    const OptimizerStep settings{learning_rate,      weight_decay,       clip,    kBeta1, kBeta2, kAdamEpsilon,
+                                 correction(kBeta1), correction(kBeta2), rounding};
+    model.ops.adamw(model.arrays, model.update_plan.adamw, settings);
+    for (const MatrixBatch& batch : model.update_plan.muon) model.ops.muon(model.arrays, batch, settings);
+    if (model.sharding.stage() == 0) return;
+    for (const Bucket& bucket : model.sharding.buckets()) model.comm.all_gather(model.arrays.weights, bucket.shares);
+    model.comm.wait();
 }
 
 // ---------------------------------------------------------------------------------------------------
@@ -445,29 +513,42 @@ struct Trainer {
     CheckpointWriter& checkpoints;
     Interrupts& interrupts;
     RunRecord run;  // where the run stands; with the arrays, all that a checkpoint holds
+    Team& team = job.team;
+    Feed feed{data.train, job.shape.B, team.turn()};
     UpdateGuard guard{job.options.skip_loss, job.options.skip_grad, run.guard};
-    int64_t first_unproven_step =
-        run.step - run.guard.non_finite_steps;  // no finite loss has come from its weights yet
+    // No finite loss has come from this step's weights yet.
+    int64_t first_unproven_step = run.step - run.guard.non_finite_steps;
 
     // One optimizer step. Its rows and its rounding follow from the seed and the step's number alone,
     // so a run that resumes here does exactly what an unbroken one would.
     StepResult train_step() {
+        const ProfiledRange range("step");
         const double start = now();
         const RoundingKey rounding = RoundingKey().with(job.options.seed).with(run.step);
 
-        Batch batch(job.shape.B, job.shape.T);
-        model.device.zero(model.arrays.grads.data, model.arrays.grads.bytes());
-        for (int64_t micro = 0; micro < job.micro_batches(); micro++) {
+        for (int64_t micro = 0, count = feed.micro_batches(); micro < count; micro++) {
             interrupts.check_signals();  // nothing has changed yet, so the step can be abandoned
-            data.train.read(batch, run.order.first_row(run.step) + micro * batch.B);
-            const Activations acts = gpt2_forward(model, batch);
-            gpt2_backward(model, acts, batch, 1 / float(job.tokens_per_step),
-                          rounding.with(kFirstMicroBatchKey + micro));
+            const Batch batch = feed.take(run.step, micro);
+            const Team::Waiting waiting(team);
+            const RoundingKey key = rounding.with(kFirstMicroBatchKey + micro * team.size() + team.rank());
+            gpt2_backward(model, gpt2_forward(model, batch, true), batch, 1 / float(job.tokens_per_step),
+                          {key, micro == 0, micro == count - 1});
+        }
+
+        // One exchange gives every rank the loss, the norm, and whether anybody has something to tell.
+        const Team::Waiting waiting(team);
+        model.gradients->add_squares(model.squares_total);
+        const auto [losses, squares] = model.take_totals();
+        const std::vector<double> sums =
+            team.sum({losses, squares, double(feed.has_failed() || interrupts.has_news())});
+        if (sums[2] > 0) {
+            team.together<DataError>([&] { feed.throw_if_failed(); });
+            interrupts.agree();
         }
 
         StepResult result;
-        result.loss = float(model.take_total() / double(job.tokens_per_step));
-        result.norm = gpt2_gradient_norm(model);
+        result.loss = float(sums[0] / double(job.tokens_per_step));
+        result.norm = float(std::sqrt(sums[1]));
         result.learning_rate = data.schedule.rate(run.step);
         result.verdict = guard.judge(result.loss, result.norm);
         if (result.verdict.apply()) {
@@ -484,21 +565,23 @@ struct Trainer {
             return gpt2_losses(model, batch);
         };
         const bool now_due = due(job.options.val_every);
-        if (data.validation && (now_due || run.step == 0))
-            report.validation(run.step, mean_loss(losses, *data.validation));
+        if (!team.alone()) interrupts.check_signals();  // before the ranks go their own ways
+        if (data.validation && (now_due || run.step == 0)) {
+            report.validation(run.step, mean_loss(losses, *data.validation, job.shape.B, team));
+        }
         if (data.hellaswag && now_due) {
-            report.hellaswag(run.step, data.hellaswag->count_correct(losses, job.shape.B * job.shape.T),
-                             data.hellaswag->examples());
+            const int64_t correct = data.hellaswag->count_correct(losses, job.shape.B * job.shape.T, team.turn());
+            report.hellaswag(run.step, int64_t(team.sum({double(correct)})[0]), data.hellaswag->examples());
         }
         run.evaluated = true;
     }
 
     // No later step will show whether the last update was sound, so one batch does.
     void check_final_weights() {
-        Batch batch(job.shape.B, job.shape.T);
-        data.train.read(batch, run.order.first_row(std::max(run.step - 1, run.order.first_step)));
-        const std::vector<float> losses = gpt2_losses(model, batch);
-        guard.observe_final_loss(std::accumulate(losses.begin(), losses.end(), 0.0));
+        const std::vector<float> losses =
+            gpt2_losses(model, feed.take(std::max(run.step - 1, run.order.first_step), 0));
+        team.together<DataError>([&] { feed.throw_if_failed(); });
+        guard.observe_final_loss(team.sum({std::accumulate(losses.begin(), losses.end(), 0.0)})[0]);
     }
 
     void sample() {
@@ -526,7 +609,8 @@ struct Trainer {
                 checkpoints.save_in_background(run);
                 interrupts.saved();
             }
-            if (options.sample_every > 0 && due(options.sample_every) && (!first || finished())) sample();
+            if (options.sample_every > 0 && due(options.sample_every) && (!first || finished()) && team.leads())
+                sample();
             if (finished()) return;
             if (!first) interrupts.check_signals_and_clock();
 
@@ -556,6 +640,7 @@ struct Trainer {
         }
         if (!guard.healthy()) checkpoints.fail_diverged(first_unproven_step, data.schedule.steps);
         checkpoints.confirm();
+        compare_replicas(model.comm, model.layout, model.arrays.weights);
         report.finish();
     }
 };
@@ -564,13 +649,12 @@ struct Trainer {
 // 7. The commands. In each, all that can be refused comes first, and the slow work after it.
 
 void fit_memory(Job& job, int64_t free_bytes) {
-    job.fit_memory([&](const RunShape& shape) { return gpt2_plan_memory(job.model.layout, shape, job.options); },
+    job.fit_memory([&](const RunShape& shape) { return gpt2_plan_memory(job.sharding, shape, job.options); },
                    free_bytes);
 }
 
-GPT2 build_for_inference(Device& device, Job& job) {
-    fit_memory(job, device.free_bytes());
-    return {device, job.model.layout, job.shape, job.options, [&] { return gpt2_build(device, job); }};
+GPT2 build_model(Comm& comm, const Job& job) {
+    return {comm, job.sharding, job.shape, job.options, [&] { return gpt2_build(comm, job); }};
 }
 
 void run_generate(Job& job) {
@@ -578,7 +662,9 @@ void run_generate(Job& job) {
     Tokenizer tokenizer = job.find_tokenizer();
     const Generation request = open_generation(job, tokenizer);
     job.shape.T = job.shape.window = request.window;
-    GPT2 model = build_for_inference(device, job);
+    fit_memory(job, device.free_bytes());
+    Comm comm(device, job.team);
+    GPT2 model = build_model(comm, job);
     generate([&](const auto& tokens, int64_t past) { return gpt2_next_logits(model, tokens, past); }, tokenizer,
              request);
 }
@@ -587,19 +673,22 @@ void run_eval(Job& job) {
     Device device;
     Tokenizer tokenizer = job.find_tokenizer();
     Evaluation request = open_evaluation(job, tokenizer);
-    GPT2 model = build_for_inference(device, job);
+    fit_memory(job, device.free_bytes());
+    Comm comm(device, job.team);
+    GPT2 model = build_model(comm, job);
     evaluate([&](const Batch& batch) { return gpt2_losses(model, batch); }, job.shape.B * job.shape.T, request);
 }
 
 void run_init_only(const Job& job, PhaseTimes& phases) {
-    Device device;
+    Device device(job.seat.local_rank);
     job.require_room_for_weights(device.capacity_bytes());
     const Tokenizer tokenizer = job.find_tokenizer();
     job.claim_folder();
     phases.finish("checks");
-    const GPT2State state = gpt2_build(device, job);
+    Comm comm(device, job.team);
+    const GPT2State state = gpt2_build(comm, job);
     phases.finish("weights");
-    if (job.folder) {
+    if (job.folder && job.team.leads()) {
         job.tidy_folder(tokenizer);
         const ParameterLayout& layout = job.model.layout;
         Download weights(&device, layout, state.weights.as(kPrecision), job.save_precision, kBlockElements);
@@ -616,7 +705,8 @@ void run_training(Job& job, PhaseTimes& phases) {
     if (nothing_left_to_do(job, options.steps)) return;
 
     std::optional<Device> device;
-    if (job.needs_device()) device.emplace();
+    if (job.needs_device()) device.emplace(job.seat.local_rank);
+    if (device && options.fp8) device->require_fp8();
     fit_memory(job, device ? device->free_bytes() : INT64_MAX);
     if (!JobData::wanted(job)) return;
     JobData data = JobData::open(job);
@@ -624,20 +714,25 @@ void run_training(Job& job, PhaseTimes& phases) {
     job.claim_folder();
     phases.finish("checks and device");
 
-    GPT2 model(*device, layout, job.shape, options, [&] { return gpt2_build(*device, job); });
+    Comm comm(*device, job.team);
+    GPT2 model = build_model(comm, job);
     phases.finish("weights and state");
-    const std::string libraries = model.ops.describe();
+    const std::string libraries = model.ops.describe() + (job.team.alone() ? "" : ", " + comm.describe());
     phases.finish("libraries");
 
+    RunRecord start = starting_record(job, data, device->name() + " with " + libraries);
+    start.tuning = gpt2_settle_kernels(model, job, start.machine, start.tuning);
+    if (!start.tuning.made_for.empty()) phases.finish("tuning");
+
     job.tidy_folder(data.tokenizer);
-    const RunRecord start = starting_record(job, data, device->name() + " with " + libraries);
-    const AdamWArrays& a = model.arrays;
-    CheckpointWriter checkpoints(job.writer_settings(), *device, layout, {a.weights, a.master, a.m, a.v});
+    const OptimizerArrays& a = model.arrays;
+    CheckpointWriter checkpoints(job.writer_settings(), comm, job.sharding, {a.weights, a.master, a.m, a.v});
     checkpoints.warn_if_disk_is_small(start.step, data.schedule.steps);
-    Reporter report(data.schedule.steps, job.tokens_per_step,
-                    seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step),
-                    job.open_logs());
-    Interrupts interrupts(phases.start(), options.save_minutes, options.max_minutes);
+    Reporter report(
+        data.schedule.steps, job.tokens_per_step,
+        seconds_at_peak(device->name(), kPrecision, layout, job.shape.T, job.tokens_per_step / job.team.size()),
+        job.open_logs());
+    Interrupts interrupts(job.team, phases.start(), options.save_minutes, options.max_minutes);
     print_settings(job, data, device->name(), libraries);
     phases.print();
     Trainer{model, job, data, report, checkpoints, interrupts, start}.train();
@@ -655,6 +750,8 @@ void run(Job& job, PhaseTimes& phases) {
 int main(int argc, char** argv) {
     using namespace llmc;
     PhaseTimes phases;
-    return run_command(argc, argv,
-                       [&](const Options& flags) { with_job(flags, kPrecision, [&](Job& job) { run(job, phases); }); });
+    return run_command(argc, argv, [&](const Options& flags) {
+        with_team(flags, kPrecision,
+                  [&](const Seat& seat) { with_job(flags, kPrecision, seat, [&](Job& job) { run(job, phases); }); });
+    });
 }

@@ -1,4 +1,4 @@
-// The first half of a back end's contract: its memory and the copies to and from it.
+// The first part of a back end's contract: its memory and the copies to and from it.
 // llmc/cuda and llmc/cpu each define everything declared here.
 #pragma once
 #include <cstddef>
@@ -17,14 +17,18 @@ public:
     // True where allocations are plain host memory, so that producers may write in place.
     static bool is_host();
 
-    // Finds the device, or fails with the reason. Slow set-up goes on in the background.
-    Device();
+    // Finds the device of this host's `local_rank`-th process, or fails with the reason. Slow set-up goes on in
+    // the background.
+    explicit Device(int64_t local_rank = 0);
     ~Device();
 
     const std::string& name() const;
     int64_t capacity_bytes() const;  // an upper bound on free_bytes() that needs no waiting
     int64_t free_bytes();
     bool shares_host_memory() const;  // one pool for both sides, as on GB10
+
+    // Fails, with the reason, unless the device has FP8 products.
+    void require_fp8() const;
 
     // Utilisation, clocks, power and temperature in one line; empty if there are none to read.
     std::string telemetry();
@@ -64,6 +68,14 @@ private:
     std::unique_ptr<State> state_;
 };
 
+// Names the work that is queued during its life, for a profiler.
+class ProfiledRange {
+public:
+    explicit ProfiledRange(const char* name);
+    ProfiledRange(const ProfiledRange&) = delete;
+    ~ProfiledRange();
+};
+
 // The one owner of a device allocation.
 class DeviceBuffer {
 public:
@@ -83,6 +95,12 @@ private:
     std::unique_ptr<std::byte, Release> memory_{nullptr, Release{nullptr}};
     int64_t bytes_ = 0;
 };
+
+inline DeviceBuffer zeros(Device& device, int64_t bytes, const char* what) {
+    DeviceBuffer buffer(device, bytes, what);
+    if (bytes > 0) device.zero(buffer.data(), bytes);
+    return buffer;
+}
 
 // A short run of device elements, as floats on the host.
 template <class T>

@@ -15,14 +15,35 @@ LLMC_HOST_DEVICE float gelu_slope(float x, float gate) {
     return gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * x * x);
 }
 
-// Updates the moments and returns the new weight.
-LLMC_HOST_DEVICE float adamw_element(float weight, float& m, float& v, float grad, float decay, const AdamWStep& s) {
-    const float g = grad * s.grad_scale;
-    m = s.beta1 * m + (1 - s.beta1) * g;
-    v = s.beta2 * v + (1 - s.beta2) * g * g;
-    const float direction = m * s.m_correction / (sqrtf(v * s.v_correction) + s.epsilon);
+LLMC_HOST_DEVICE float descend(float weight, float direction, float decay, const OptimizerStep& s) {
     const float updated = weight - s.learning_rate * (direction + decay * weight);
     return fabsf(updated) <= kLargestWeight ? updated : weight;
 }
+
+// Updates the moments and returns the new weight.
+LLMC_HOST_DEVICE float adamw_element(float weight, float& m, float& v, float grad, float decay,
+                                     const OptimizerStep& s) {
+    const float g = grad * s.grad_scale;
+    m = s.beta1 * m + (1 - s.beta1) * g;
+    v = s.beta2 * v + (1 - s.beta2) * g * g;
+    return descend(weight, m * s.m_correction / (sqrtf(v * s.v_correction) + s.epsilon), decay, s);
+}
+
+// Muon takes X = the momentum over its norm, and repeats X = a X + (b G + c G G) X with G = X X^T.
+// That leaves the singular vectors alone, and drives every singular value to about 1.
+constexpr float kMuonMomentum = 0.95F, kMuonEpsilon = 1e-7F;
+constexpr float kNewtonSchulzA = 3.4445F, kNewtonSchulzB = -4.7750F, kNewtonSchulzC = 2.0315F;
+constexpr int kNewtonSchulzSteps = 5;
+
+// Updates the moments and returns Nesterov's look-ahead. Muon never reads v; it is kept so that AdamW can take over.
+LLMC_HOST_DEVICE float muon_element(float& m, float& v, float grad, const OptimizerStep& s) {
+    const float g = grad * s.grad_scale;
+    m = kMuonMomentum * m + (1 - kMuonMomentum) * g;
+    v = s.beta2 * v + (1 - s.beta2) * g * g;
+    return kMuonMomentum * m + (1 - kMuonMomentum) * g;
+}
+
+// Gives an orthogonal matrix the root mean square of a typical AdamW update, 0.2, so that -l and -c carry over.
+inline float muon_scale(const MatrixBatch& batch) { return 0.2F * sqrtf(float(std::max(batch.rows, batch.columns))); }
 
 }  // namespace llmc

@@ -1,10 +1,13 @@
-// The second half of a back end's contract: the maths. llmc/cuda and llmc/cpu each define every op.
+// The second part of a back end's contract: the maths. llmc/cuda and llmc/cpu each define every op.
 //
 // An op takes its results first. It is queued on the compute stream, allocates no device memory and
 // does not wait. It computes in FP32 and sums in a fixed order, so reruns agree bit for bit.
 // Activations have one row per token: N = B T. Every row length is a multiple of 8.
 // "=" overwrites a result; "+=" adds to it. Results do not overlap inputs unless that is stated.
 #pragma once
+#include <algorithm>
+#include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -28,6 +31,21 @@ using In = Tensor<const floatX, Rank>;
 template <int Rank>
 using Out = Tensor<floatX, Rank>;
 
+// A matrix that a product will read. If it has a `peak`, the op that writes it records its largest
+// magnitude there, and the product runs in FP8, scaled by that.
+template <class T>
+struct Measured : Tensor<T, 2> {
+    Measured() = default;
+    template <class U>
+    Measured(const Tensor<U, 2>& values, float* peak = nullptr) : Tensor<T, 2>{values.data, values.shape}, peak(peak) {}
+    template <class U>
+    Measured(const Measured<U>& other) : Measured(other, other.peak) {}
+
+    float* peak = nullptr;
+};
+using MeasuredIn = Measured<const floatX>;
+using MeasuredOut = Measured<floatX>;
+
 // A parameter's gradient, summed over micro-batches. It is FP32, or BF16 in a BF16 build with lean
 // state; then each contribution is computed in FP32 and added with stochastic rounding.
 template <int Rank>
@@ -37,6 +55,12 @@ struct Grad {
     std::array<int64_t, Rank> shape{};
     RoundingKey key;
     int64_t first_index = 0;  // the global index of its first element, which keys the noise
+    bool begins = false;      // the sum begins here, so "+=" overwrites, and nothing needs zeroing
+
+    // For the `part`-th contribution within one micro-batch, counted from 0.
+    Grad part(int64_t part) const {
+        return part == 0 ? *this : Grad{data, dtype, shape, key.with(part), first_index, false};
+    }
 };
 
 // The parameters of a layer, or their gradients: View is In or Grad.
@@ -53,14 +77,14 @@ struct Norm {
 // What a LayerNorm reads and writes.
 struct NormActivations {
     Out<2> x;                // (N, C)
-    Out<2> y;                // (N, C)
+    MeasuredOut y;           // (N, C)
     Tensor<float, 2> stats;  // (N, 2): the mean and 1 / standard deviation of each row of x
 };
 constexpr float kNormEpsilon = 1e-5F;
 
 struct AttentionActivations {
     Out<2> qkv;            // (N, 3C): Q, K and V, each as H consecutive heads
-    Out<2> y;              // (N, C)
+    MeasuredOut y;         // (N, C)
     Tensor<float, 3> lse;  // (B, H, T): the log of each softmax's denominator
 
     // For generation: this many rows of earlier tokens lie just before qkv. If there are any, N is 1 and lse is not
@@ -81,20 +105,32 @@ struct AttentionShape {
 
 // A run of parameters that the optimizer treats alike.
 struct ParameterRange {
-    int64_t offset;       // in the device's arrays
-    int64_t count;        // a multiple of 8, like both indices
+    int64_t offset;       // in the weights
+    int64_t count;        // a multiple of 8, like every index here
     int64_t first_index;  // global
     bool decay;
+    int64_t state_offset = offset;  // in the master and the moments, of which a rank may hold a part only
+    int64_t grad_offset = offset;   // in the gradients, likewise
 };
 
-struct AdamWArrays {
-    Array weights;  // floatX
-    Array master;   // FP32, or absent: the weights are then their own master
-    Array m, v;     // one dtype for both
-    Array grads;
+// Whole matrices of one shape.
+struct MatrixBatch {
+    int64_t rows = 0, columns = 0;
+    std::vector<ParameterRange> matrices;
+
+    // Of Muon's workspace, for each matrix: two copies of it, and two of its Gram matrix.
+    int64_t workspace_elements() const {
+        return 2 * std::min(rows, columns) * (std::max(rows, columns) + std::min(rows, columns));
+    }
 };
 
-struct AdamWStep {
+struct OptimizerArrays {
+    Array weights;      // floatX
+    Array master;       // FP32, or absent, as in every FP32 build: the weights are then their own master
+    Array m, v, grads;  // one dtype for all
+};
+
+struct OptimizerStep {
     float learning_rate, weight_decay;
     float grad_scale;  // from clipping
     float beta1, beta2, epsilon;
@@ -112,9 +148,16 @@ struct OpsConfig {
     DType grad_dtype = DType::FP32;
     bool allow_tf32 = false;
     bool allow_cudnn = true;
-    bool trains = true;   // whether any backward op will run
-    int gelu_fusion = 0;  // GELU inside the product: 0 no, 1 forward, 2 both passes
+    bool trains = true;             // whether any backward op will run
+    int gelu_fusion = 0;            // GELU inside the product: 0 no, 1 forward, 2 both passes, -1 as tuned
+    int64_t spare_bytes = 0;        // that attention_backward will be lent
+    int64_t muon_elements = 0;      // of workspace, for the largest MatrixBatch
+    int64_t fp8_layers = 0;         // whose products will run in FP8
+    bool keep_fp8_weights = false;  // from one update to the next, instead of quantising them for each product
 };
+
+// Which of several kernels runs an op of some shape. Without an entry, the first does.
+using KernelChoices = std::map<std::string, int>;
 
 class Ops {
 public:
@@ -127,10 +170,18 @@ public:
     // The libraries in use, for the table of settings. Waits for the planning.
     std::string describe();
 
+    // Whether this back end has kernels to choose from.
+    static bool tunes();
+
+    // Times the candidates of each op that `rehearse` calls, and keeps the fastest. Their results are garbage.
+    KernelChoices tune(const std::function<void()>& rehearse);
+    void use(const KernelChoices& choices);
+
     // x (N, C) = wte[token] + wpe[position], for tokens (B, T).
     void embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe);
 
-    // dwte[token] += dx and dwpe[position] += dx. These tokens lie on the host, which groups equal ones.
+    // dwte[token] += dx and dwpe[position] += dx. Other rows are not touched, so dwte's sum cannot begin here.
+    // These tokens lie on the host, which groups equal ones.
     void embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens);
 
     // a.y = (a.x - mean) / sqrt(variance + epsilon) * gain + bias, row by row; also writes a.stats.
@@ -139,30 +190,38 @@ public:
     // a.x = residual + branch, rounded to floatX; then layernorm(a, w).
     void add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, const Norm<In>& w);
 
-    // dx += the gradient through the norm, as the residual stream needs; dw += its own. Reads a.x and a.stats.
-    void layernorm_backward(Out<2> dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a, const Norm<In>& w);
+    // dx = the gradient through the norm; dw += its own. Reads a.x and a.stats.
+    void layernorm_backward(MeasuredOut dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a,
+                            const Norm<In>& w);
+
+    // The same for a norm that opens a branch of the residual stream: dx += that gradient. Until then dx is
+    // the gradient of the branch's output, so dbranch_bias += the sum of its rows comes free.
+    void branch_layernorm_backward(MeasuredOut dx, const Grad<1>& dbranch_bias, const Norm<Grad>& dw, In<2> dy,
+                                   const NormActivations& a, const Norm<In>& w);
 
     // y (N, O) = x w^T + bias
-    void linear(Out<2> y, In<2> x, const Linear<In>& w);
+    void linear(Out<2> y, MeasuredIn x, const Linear<In>& w);
 
-    // dx (N, I) = dy w;  dw += dy^T x;  dbias += the sum of dy's rows.
-    void linear_backward(Out<2> dx, const Linear<Grad>& dw, In<2> dy, In<2> x, const Linear<In>& w);
+    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to an op that reads dy anyway.
+    void linear_backward(Out<2> dx, const Grad<2>& dw, MeasuredIn dy, MeasuredIn x, In<2> w);
 
     // y = GELU(x), in its tanh form.
-    void gelu(Out<2> y, In<2> x);
+    void gelu(MeasuredOut y, In<2> x);
 
     // pre = linear(x, w) and y = GELU(pre).
-    void linear_gelu(Out<2> y, Out<2> pre, In<2> x, const Linear<In>& w);
+    void linear_gelu(MeasuredOut y, Out<2> pre, MeasuredIn x, const Linear<In>& w);
 
-    // Backward through linear(x, w) where x = GELU(pre): dpre = (dy w) GELU'(pre), and dw as above.
-    // dpre may be x itself, which is read first.
-    void gelu_linear_backward(Out<2> dpre, const Linear<Grad>& dw, In<2> dy, In<2> x, In<2> pre, const Linear<In>& w);
+    // Backward through linear(x, w) where x = GELU(pre): dpre = (dy w) GELU'(pre), dpre_bias += the sum of
+    // dpre's rows, and dw as above. dpre may be x itself, which is read first.
+    void gelu_linear_backward(MeasuredOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, MeasuredIn dy,
+                              MeasuredIn x, In<2> pre, In<2> w);
 
     // a.y = softmax(Q K^T / sqrt(D), over this and earlier positions) V; also writes a.lse.
     void attention(const AttentionActivations& a);
 
-    // dqkv (N, 3C) = the gradient of a.qkv.
-    void attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a);
+    // dqkv (N, 3C) = the gradient of a.qkv; dbias += the sum of its rows. `spare` may be overwritten.
+    void attention_backward(MeasuredOut dqkv, const Grad<1>& dbias, In<2> dy, const AttentionActivations& a,
+                            Out<2> spare);
 
     // losses (N) = -log softmax(the first V logits)[target]. A negative target is ignored: its loss is 0.
     void cross_entropy(Span<float> losses, In<2> logits, Span<const int32_t> targets, int64_t V);
@@ -175,9 +234,16 @@ public:
     void add_sum(Span<double> total, Span<const float> values);
     void add_sum_of_squares(Span<double> total, const Array& values);
 
-    // One AdamW step on the ranges. BF16 results are rounded stochastically.
+    // sum += values, which have its dtype.
+    void add_gradient(const Grad<1>& sum, const Array& values);
+
+    // One AdamW step on the ranges, which may be none. It also ends the life of any quantised weights.
+    // BF16 results are rounded stochastically.
     // An element whose new weight would be NaN or beyond kLargestWeight keeps its old one.
-    void adamw(const AdamWArrays& arrays, const std::vector<ParameterRange>& ranges, const AdamWStep& step);
+    void adamw(const OptimizerArrays& arrays, const std::vector<ParameterRange>& ranges, const OptimizerStep& step);
+
+    // The same by Muon: each matrix moves along its Nesterov momentum, made nearly orthogonal.
+    void muon(const OptimizerArrays& arrays, const MatrixBatch& batch, const OptimizerStep& step);
 
     // master = weights, exactly.
     void widen(const Array& master, const Array& weights);

@@ -4,13 +4,15 @@
 #   cpu, cpu-checked        the CPU back end
 #   cuda-bf16, cuda-fp32    the CUDA back end
 #   emulated-bf16, -fp32    the same CUDA sources on dev/test/emulator
+#   emulated-fast           the same in BF16, optimised, for benchmarks of the loss
 #
-# The checked and the emulated ones run under AddressSanitizer and UndefinedBehaviorSanitizer.
+# The checked and the first two emulated ones run under AddressSanitizer and UndefinedBehaviorSanitizer.
 
-HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/%,$(wildcard llmc/*/*.cpp))
-CPU_SOURCES := $(wildcard llmc/cpu/*.cpp)
+HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/% llmc/mpi/%,$(wildcard llmc/*/*.cpp))
+CPU_SOURCES := $(filter-out %/comm.cpp,$(wildcard llmc/cpu/*.cpp))
+NO_MPI := llmc/mpi/no_session.cpp
 CUDA_SOURCES := $(wildcard llmc/cuda/*.cu)
-EMULATOR_SOURCES := $(wildcard dev/test/emulator/*.cpp)
+EMULATOR_SOURCES := $(wildcard dev/test/emulator/*.cpp) llmc/cuda/attention_cudnn.cpp llmc/cuda/comm.cpp $(NO_MPI)
 
 OPENMP := $(if $(filter 1,$(NO_OMP)),-fopenmp-simd,-fopenmp)
 WARNINGS := -Wall -Wextra $(if $(filter 1,$(WERROR)),-Werror)
@@ -22,7 +24,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 RELEASE := -O$(FORCE_NVCC_O)
 CHECKED := -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)
 # Kernels reinterpret memory as CUDA's vector types, and run on stacks that the sanitizer did not make.
-EMULATED := $(CHECKED) -Idev/test/emulator/include -fno-strict-aliasing -Wno-unknown-pragmas --param asan-use-after-return=0
+EMULATED := -Idev/test/emulator/include -fno-strict-aliasing -Wno-unknown-pragmas --param asan-use-after-return=0
 
 flags_host := $(RELEASE)
 flags_host-checked := $(CHECKED)
@@ -30,33 +32,38 @@ flags_cpu = $(RELEASE) $(BLAS_FLAGS)
 flags_cpu-checked = $(CHECKED) $(BLAS_FLAGS)
 flags_cuda-bf16 = $(RELEASE) -DLLMC_BF16
 flags_cuda-fp32 = $(RELEASE)
-flags_emulated-bf16 := $(EMULATED) -DLLMC_BF16
-flags_emulated-fp32 := $(EMULATED)
+flags_emulated-bf16 := $(CHECKED) $(EMULATED) -DLLMC_BF16
+flags_emulated-fp32 := $(CHECKED) $(EMULATED)
+flags_emulated-fast := -O3 -U_FORTIFY_SOURCE $(EMULATED) -DLLMC_BF16
 
 # Code that runs once compiles in half the time without optimisation.
-build/host/llmc/cli/%.o build/host/llmc/checkpoint/%.o build/host-checked/%.o: private EXTRA_FLAGS := -O0
+build/host/llmc/cli/%.o build/host/llmc/ranks/%.o build/host/llmc/checkpoint/%.o build/host-checked/%.o: private EXTRA_FLAGS := -O0
 build/host/llmc/tokenizer/vocabulary_%.o: private EXTRA_FLAGS := -O0
 build/host-checked/llmc/random/%.o build/host-checked/llmc/base/%.o build/host-checked/%/encoder.cpp.o: private EXTRA_FLAGS :=
+
+# GCC would keep values in registers across a switch of stacks.
+build/emulated-fast/%/fibres.cpp.o: private EXTRA_FLAGS := -fno-ipa-ra
 
 objects = $(patsubst %,build/$1/%.o,$2)
 HOST_OBJECTS := $(call objects,host,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
 CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
-EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES) llmc/cuda/attention_cudnn.cpp)
+EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES))
 
-objects_cpu := $(call objects,cpu,$(CPU_SOURCES)) $(HOST_OBJECTS)
-objects_cpu-checked := $(call objects,cpu-checked,$(CPU_SOURCES)) $(CHECKED_HOST_OBJECTS)
-objects_cuda-bf16 := build/cuda-bf16/cudnn.o $(call objects,cuda-bf16,$(CUDA_SOURCES)) $(HOST_OBJECTS)
-objects_cuda-fp32 := build/cuda-fp32/cudnn.o $(call objects,cuda-fp32,$(CUDA_SOURCES)) $(HOST_OBJECTS)
+objects_cpu := build/cpu/comm.o build/host/mpi.o $(call objects,cpu,$(CPU_SOURCES)) $(HOST_OBJECTS)
+objects_cpu-checked := $(call objects,cpu-checked,$(CPU_SOURCES) llmc/no_comm.cpp $(NO_MPI)) $(CHECKED_HOST_OBJECTS)
+objects_cuda-bf16 := build/cuda-bf16/cudnn.o build/cuda-bf16/comm.o build/host/mpi.o $(call objects,cuda-bf16,$(CUDA_SOURCES)) $(HOST_OBJECTS)
+objects_cuda-fp32 := build/cuda-fp32/cudnn.o build/cuda-fp32/comm.o build/host/mpi.o $(call objects,cuda-fp32,$(CUDA_SOURCES)) $(HOST_OBJECTS)
 objects_emulated-bf16 := $(call objects,emulated-bf16,$(CUDA_SOURCES)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
 objects_emulated-fp32 := $(call objects,emulated-fp32,$(CUDA_SOURCES)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
+objects_emulated-fast := $(call objects,emulated-fast,$(CUDA_SOURCES) $(EMULATOR_SOURCES)) $(HOST_OBJECTS)
 
 # The probes' findings are read when a recipe runs, so a build probes only for what it uses.
 found = $(shell sed -n 's/^$2=//p' build/$1.found)
 BLAS_FLAGS = $(call found,blas,FLAGS)
-libraries_cpu = $(call found,blas,LIBRARIES)
-libraries_cpu-checked = $(libraries_cpu) $(SANITIZERS)
-libraries_cuda-bf16 = $(call found,cuda-bf16,LIBRARIES)
-libraries_cuda-fp32 = $(call found,cuda-fp32,LIBRARIES)
+libraries_cpu = $(call found,blas,LIBRARIES) $(call found,mpi,LIBRARIES)
+libraries_cpu-checked = $(call found,blas,LIBRARIES) $(SANITIZERS)
+libraries_cuda-bf16 = $(call found,cuda-bf16,LIBRARIES) $(call found,mpi,LIBRARIES)
+libraries_cuda-fp32 = $(call found,cuda-fp32,LIBRARIES) $(call found,mpi,LIBRARIES)
 libraries_emulated-bf16 := $(SANITIZERS)
 libraries_emulated-fp32 := $(SANITIZERS)
 
@@ -67,12 +74,28 @@ build/compiler.found: FORCE
 	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh common && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
 build/blas.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/require.sh blas)
+# MPI is optional, but the tests of several ranks need it.
+TESTS_RANKS := $(if $(filter 1,$(NO_USE_MPI)),,$(filter test test-programs lint format,$(MAKECMDGOALS)))
+build/mpi.found: build/compiler.found $(if $(TESTS_RANKS),build/openmpi.found) FORCE
+	$(call UPDATE_FROM,dev/make/find_mpi.sh)
 build/cuda-%.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/find_cuda.sh $*)
 
 SAY = @mkdir -p $(@D) && echo "  $1 $(patsubst build/%,%,$@)"
 COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(EXTRA_FLAGS) $(CXXFLAGS) -MMD -MP -x c++ -c $< -o $@
 Q := $(if $(V),,@)
+
+# The probes choose each of these objects' source: the one that calls the library, or its stand-in.
+COMPILE_FOUND = $(CXX) $(COMMON_FLAGS) $(call found,$1,$2_FLAGS) $(CXXFLAGS) -MMD -MP -c $(call found,$1,$2_SOURCE) -o $@
+build/host/mpi.o: build/mpi.found
+	$(call SAY,compile)
+	$Q$(call COMPILE_FOUND,mpi,SESSION)
+build/cpu/comm.o: build/mpi.found
+	$(call SAY,compile)
+	$Q$(call COMPILE_FOUND,mpi,COMM)
+build/cuda-%/comm.o: build/cuda-%.found
+	$(call SAY,compile)
+	$Q$(call COMPILE_FOUND,cuda-$*,COMM)
 
 # $1: the build. $2: what it has probed for.
 define compile_rule
@@ -100,8 +123,8 @@ build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
 	$$Q$$(CXX) -std=c++17 -I. $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@
 endef
 
-BUILDS := cpu cpu-checked cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32
-$(foreach b,host host-checked emulated-bf16 emulated-fp32,$(eval $(call compile_rule,$b,compiler)))
+BUILDS := cpu cpu-checked cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32 emulated-fast
+$(foreach b,host host-checked emulated-bf16 emulated-fp32 emulated-fast,$(eval $(call compile_rule,$b,compiler)))
 $(foreach b,cpu cpu-checked,$(eval $(call compile_rule,$b,blas)))
 $(foreach b,cuda-bf16 cuda-fp32,$(eval $(call compile_rule,$b,$b))$(eval $(call cuda_rules,$b)))
 $(foreach b,$(BUILDS),$(eval $(call link_rule,$b)))

@@ -98,9 +98,21 @@ else
     source=llmc/cuda/attention_no_cudnn.cpp cudnn_flags="" cudnn_libraries=""
 fi
 
-say "CUDA $version, ${1^^}, for sm_${arches// /, sm_}; attention: $attention"
+ranks=NCCL comm_source=llmc/cuda/comm.cpp
+# shellcheck disable=SC2086
+if [[ ${NO_MULTI_GPU:-} == 1 ]]; then
+    ranks="one only" comm_source=llmc/no_comm.cpp
+elif links $'#include <nccl.h>\nint main() { ncclGetLastError(nullptr); }' $cuda_flags -lnccl $cuda_libraries; then
+    cuda_libraries="-lnccl $cuda_libraries"
+else
+    ranks="one only (NCCL 2.13 or later does not link; install libnccl-dev)" comm_source=llmc/no_comm.cpp
+fi
+
+say "CUDA $version, ${1^^}, for sm_${arches// /, sm_}; attention: $attention; ranks: $ranks"
 echo "VERSION=$version"
 echo "NVCC_FLAGS=$nvcc_flags"
 echo "CUDNN_SOURCE=$source"
 echo "CUDNN_FLAGS=$cuda_flags$cudnn_flags"
+echo "COMM_SOURCE=$comm_source"
+echo "COMM_FLAGS=$cuda_flags"
 echo "LIBRARIES=$cudnn_libraries $cuda_libraries"

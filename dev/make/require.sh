@@ -27,6 +27,8 @@ common() { xxhash && pcre2 && json; }
 
 gtest() { links $'#include <gtest/gtest_prod.h>\nint main() {}' -lgtest_main -lgtest -pthread; }
 
+openmpi() { hash mpirun 2>/dev/null && [[ $(dev/make/find_mpi.sh 2>/dev/null) == *LIBRARIES=* ]]; }
+
 fuzzer() { CXX=clang++ links 'extern "C" int LLVMFuzzerTestOneInput() { return 0; }' -fsanitize=fuzzer,address; }
 
 cross() { CXX=aarch64-linux-gnu-g++ links 'int main() {}'; }
@@ -40,6 +42,7 @@ compiler) what="A C++ compiler" packages=(g++) ;;
 blas) what=OpenBLAS packages=(libopenblas-dev) ;;
 common) what="xxHash, PCRE2 or nlohmann/json" packages=(libxxhash-dev libpcre2-dev nlohmann-json3-dev) ;;
 gtest) what=GoogleTest packages=(libgtest-dev) ;;
+openmpi) what="Open MPI" packages=(libopenmpi-dev openmpi-bin) ;;
 fuzzer) what=libFuzzer packages=(clang libclang-rt-dev) ;;
 cross) what="A compiler for aarch64" packages=(g++-aarch64-linux-gnu) ;;
 venv) what="Python's venv module" packages=(python3-venv) ;;

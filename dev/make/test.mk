@@ -1,24 +1,33 @@
 # Tests, checks and benchmarks. docs/testing.md describes them.
-.PHONY: test test-programs test-gpu test-golden test-reference bench-generate fuzz cross-check lint format bench-cpu bench-startup
+.PHONY: test test-programs test-gpu test-golden test-reference bench-generate fuzz cross-check lint format bench bench-kernels bench-loss bench-cpu bench-startup
 
 OP_TESTS := $(wildcard dev/test/ops/*.cpp)
 UNIT_TESTS := $(wildcard dev/test/unit/*.cpp)
 GTEST := -lgtest_main -lgtest
 
-build/gtest.found build/fuzzer.found build/cross.found: build/%.found: build/compiler.found
+build/gtest.found build/openmpi.found build/fuzzer.found build/cross.found: build/%.found: build/compiler.found
 	$(call UPDATE_FROM,dev/make/require.sh $* && cat $<)
 
 # Test code knows only the precision, so builds share it. It takes long to optimise and little time to run.
 flags_tests-fp32 := -O0
 flags_tests-bf16 := -O0 -DLLMC_BF16
-$(foreach b,tests-fp32 tests-bf16,$(eval $(call compile_rule,$b,gtest)))
+$(foreach b,tests-fp32 tests-bf16,$(eval $(call compile_rule,$b,compiler)))
+$(foreach b,tests-fp32 tests-bf16,$(call objects,$b,test_gpt2.cu $(OP_TESTS))): | build/gtest.found
 build/tests-%/dev/test/ops/reference.cpp.o: private EXTRA_FLAGS := -O2
 
+unoptimised = tests-$(if $(filter %bf16 %fast,$1),bf16,fp32)
+
 define test_rules
-build/$1/test_gpt2: $(call objects,tests-$(if $(filter %bf16,$1),bf16,fp32),test_gpt2.cu $(OP_TESTS)) $(objects_$1)
+build/$1/test_gpt2: $(call objects,$(call unoptimised,$1),test_gpt2.cu $(OP_TESTS)) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1,$(GTEST))
 build/$1/startup_limits: $(call objects,$1,dev/bench/startup_limits.cpp) $(objects_$1)
+	$$(call SAY,link)
+	$$Q$$(call LINK,$1)
+build/$1/bench_kernels: $(call objects,$(call unoptimised,$1),dev/bench/kernels.cpp) $(objects_$1)
+	$$(call SAY,link)
+	$$Q$$(call LINK,$1)
+build/$1/profile_gpt2: $(call objects,$(call unoptimised,$1),profile_gpt2.cu) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1)
 endef
@@ -44,7 +53,7 @@ build/faulty_io.so: dev/test/faulty_io.cpp
 	@python3 -m venv $(@D) && $(@D)/bin/python -m pip install -q --no-compile -r $< && touch $@
 
 TESTED_BUILDS := cpu cpu-checked emulated-bf16 emulated-fp32 $(if $(HAVE_NVCC),cuda-bf16 cuda-fp32)
-test-programs: $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
+test-programs: build/emulated-bf16/profile_gpt2 build/cpu/bench_kernels $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
 
 PYTEST = env -u MAKEFLAGS -u MAKELEVEL .deps/test/bin/python -m pytest $(PYTEST_FLAGS)
 
@@ -65,7 +74,7 @@ test-reference: build/cpu/train_gpt2 build/encode .deps/reference/installed
 	$(if $(filter tiny,$(REFERENCE)),,.deps/reference/bin/python -m pytest -m reference dev/tools)
 
 FUZZ_SECONDS ?= 120
-FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) llmc/cpu/device.cpp)
+FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) llmc/cpu/device.cpp llmc/no_comm.cpp $(NO_MPI))
 build/fuzz/%.o: % build/compiler.found build/fuzzer.found
 	$(call SAY,compile)
 	$Qclang++ -std=c++17 -I. -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
@@ -83,9 +92,9 @@ build/aarch64/%.o: % build/compiler.found build/cross.found
 	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) $(if $(filter llmc/random/% llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
 cross-check: $(CROSS_OBJECTS)
 
-lint format: build/compiler.found .deps/test/installed
+lint format: build/openmpi.found build/mpi.found .deps/test/installed
 	@dev/make/require.sh linters && dev/make/require.sh gtest
-	dev/make/lint.sh $@ $(shell dev/make/require.sh blas | sed -n 's/^FLAGS=//p')
+	dev/make/lint.sh $@ $(shell dev/make/require.sh blas | sed -n 's/^FLAGS=//p') $(call found,mpi,COMM_FLAGS)
 
 bench-cpu: train_gpt2 .deps/reference/installed
 	.deps/reference/bin/python dev/bench/cpu_step.py ./train_gpt2

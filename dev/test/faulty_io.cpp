@@ -6,6 +6,7 @@
 //   FAULT_WRITE_MS, FAULT_READ_MS   delays
 //   FAULT_SHORT=1   reads and writes move a few bytes at a time, and are often interrupted
 //   FAULT_NO_DIRECT=1   direct reads fail
+//   FAULT_READ_LOG=path   each read's file and size is added to that file
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
@@ -69,6 +70,11 @@ ssize_t pread(int fd, void* buf, size_t nbytes, off_t offset) {
     if (direct && setting("FAULT_NO_DIRECT")) {
         errno = EINVAL;
         return -1;
+    }
+    if (const char* log = getenv("FAULT_READ_LOG")) {
+        static const int descriptor = open(log, O_WRONLY | O_CREAT | O_APPEND, 0600);
+        const std::string path = path_of(fd);
+        dprintf(descriptor, "%s %zu\n", path.substr(path.rfind('/') + 1).c_str(), nbytes);
     }
     return REAL(pread)(fd, buf, nbytes, offset);
 }

@@ -57,7 +57,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         Tokenizer as_bytes("", {}, kByteVocabulary);
         TrainLoader loader(Corpus("-i", path, kByteVocabulary, as_bytes), {2, 4});
         Batch batch(3, 4);
-        loader.read(batch, 5);
+        loader.read(batch, 5, batch.B);
         loader.corpus().fingerprints();
     });
     attempt([&] {

@@ -8,6 +8,8 @@
 namespace llmc {
 namespace {
 
+bool quiet = false;
+
 __attribute__((format(printf, 1, 0))) std::string format_list(const char* format, va_list arguments) {
     va_list again;
     va_copy(again, arguments);
@@ -47,8 +49,16 @@ void fail_usage(const char* format, ...) {
 
 void notice(const char* format, ...) {
     LLMC_FORMAT_INTO(text);
-    print_message("notice", text);
+    if (!quiet) print_message("notice", text);
 }
+
+void say(const char* format, ...) {
+    LLMC_FORMAT_INTO(text);
+    if (!quiet) fputs(text.c_str(), stdout);
+}
+
+void keep_quiet() { quiet = true; }
+bool is_quiet() { return quiet; }
 
 std::string printable(const std::string& text) {
     std::string shown;
@@ -59,21 +69,29 @@ std::string printable(const std::string& text) {
 
 std::string errno_text() { return std::generic_category().message(errno); }
 
+Failure current_failure() {
+    try {
+        throw;
+    } catch (const UsageError& error) {
+        return {2, error.what()};
+    } catch (const std::bad_alloc&) {
+        return {1, "out of host memory; free some, or use a smaller model (-e) or batch (-b)"};
+    } catch (const std::exception& error) {
+        return {1, error.what()};
+    }
+}
+
 int report_current_error() {
     try {
         throw;
     } catch (const Stopped& stop) {
-        print_message("stopped", stop.what());
+        if (!quiet) print_message("stopped", stop.what());
         return stop.status;
-    } catch (const UsageError& error) {
-        print_message("error", error.what());
-        return 2;
-    } catch (const std::bad_alloc&) {
-        print_message("error", "out of host memory; free some, or use a smaller model (-e) or batch (-b)");
-    } catch (const std::exception& error) {
-        print_message("error", error.what());
+    } catch (const std::exception&) {
+        const Failure failure = current_failure();
+        print_message("error", failure.text);
+        return failure.status;
     }
-    return 1;
 }
 
 }  // namespace llmc

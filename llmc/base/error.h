@@ -29,6 +29,13 @@ struct Stopped : std::runtime_error {
 // One line on stderr, about something that does not stop the run.
 LLMC_PRINTF void notice(const char* format, ...);
 
+// A result, on stdout.
+LLMC_PRINTF void say(const char* format, ...);
+
+// From now on this process shows errors only. Rank 0 speaks for all the ranks.
+void keep_quiet();
+bool is_quiet();
+
 LLMC_PRINTF std::string strprintf(const char* format, ...);
 
 // Text from a file or a flag, with control characters spelled out so that it cannot drive a terminal.
@@ -36,6 +43,14 @@ std::string printable(const std::string& text);
 
 // The C library's words for the current errno.
 std::string errno_text();
+
+struct Failure {
+    int status;
+    std::string text;
+};
+
+// The exit status and the message for the exception being handled.
+Failure current_failure();
 
 // Prints the exception being handled and returns the exit status for it.
 int report_current_error();

@@ -1,6 +1,8 @@
 #include "llmc/base/host.h"
 
+#include <sched.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -83,12 +85,25 @@ int64_t cpu_quota(const std::string& root) {
     return cores;
 }
 
-int64_t ranks_on_host() {
-    // In this order, since the first two launchers inherit Slurm's variables.
-    for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"}) {
-        if (const char* count = getenv(name)) return std::max<int64_t>(strtol(count, nullptr, 10), 1);
-    }
-    return 1;
+std::string host_name() {
+    char name[256] = "";
+    gethostname(name, sizeof name - 1);
+    std::string boot;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+    return name + (" " + boot);
+}
+
+std::string allowed_processors() {
+    cpu_set_t processors{};
+    sched_getaffinity(0, sizeof processors, &processors);
+    return {reinterpret_cast<const char*>(&processors), sizeof processors};
+}
+
+void allow_many_open_files() {
+    rlimit limit{};
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 HostMemory allocate_host(int64_t bytes, const char* what) {

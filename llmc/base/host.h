@@ -12,8 +12,14 @@ namespace llmc {
 int64_t available_host_memory(const std::string& root = "");
 int64_t cpu_quota(const std::string& root = "");
 
-// The processes that a launcher has started on this host, this one included.
-int64_t ranks_on_host();
+// Its name, and which boot of which kernel it is, since hosts may share a name.
+std::string host_name();
+
+// The same text for two processes that may run on the same processors.
+std::string allowed_processors();
+
+// Raises the limit on open files as far as is allowed.
+void allow_many_open_files();
 
 struct FreeHostMemory {
     void operator()(std::byte* memory) const noexcept { free(memory); }

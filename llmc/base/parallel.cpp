@@ -15,13 +15,14 @@
 namespace llmc {
 
 #ifdef _OPENMP
-void limit_threads_to_quota() {
-    if (!getenv("OMP_NUM_THREADS")) omp_set_num_threads(int(std::min<int64_t>(thread_count(), cpu_quota())));
+void share_threads(int64_t sharing_processors, int64_t sharing_quota) {
+    const int64_t share = std::min(omp_get_num_procs() / sharing_processors, cpu_quota() / sharing_quota);
+    if (!getenv("OMP_NUM_THREADS")) omp_set_num_threads(int(std::max<int64_t>(share, 1)));
 }
 int thread_count() { return omp_get_max_threads(); }
 int thread_index() { return omp_get_thread_num(); }
 #else
-void limit_threads_to_quota() {}
+void share_threads(int64_t /*sharing_processors*/, int64_t /*sharing_quota*/) {}
 int thread_count() { return 1; }
 int thread_index() { return 0; }
 #endif

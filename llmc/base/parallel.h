@@ -5,8 +5,8 @@
 
 namespace llmc {
 
-// Unless OMP_NUM_THREADS is set, keeps the team within the container's CPU quota.
-void limit_threads_to_quota();
+// Unless OMP_NUM_THREADS is set, takes this process's share of its processors and of the container's CPU quota.
+void share_threads(int64_t sharing_processors = 1, int64_t sharing_quota = 1);
 
 int thread_count();
 int thread_index();

@@ -23,7 +23,9 @@ int terminal_columns(FILE* out) {
 }  // namespace
 
 Progress::Progress(std::string what, int64_t total_bytes, FILE* out)
-    : what_(std::move(what)), total_(total_bytes), out_(out), painter_([this] { show_until_finished(); }) {}
+    : what_(std::move(what)), total_(total_bytes), out_(out), painter_([this] {
+          if (!is_quiet()) show_until_finished();
+      }) {}
 
 Progress::~Progress() {
     {
@@ -78,6 +80,8 @@ void PhaseTimes::finish(const char* phase) {
     last_ = time;
 }
 
-void PhaseTimes::print() const { fprintf(stderr, "start-up took %.2f s: %s\n", last_ - start_, phases_.c_str()); }
+void PhaseTimes::print() const {
+    if (!is_quiet()) fprintf(stderr, "start-up took %.2f s: %s\n", last_ - start_, phases_.c_str());
+}
 
 }  // namespace llmc

@@ -47,6 +47,7 @@ struct Array {
     int64_t count = 0;
 
     std::byte* at(int64_t index) const { return data + index * size_of(dtype); }
+    Array part(int64_t first, int64_t elements) const { return {at(first), dtype, elements}; }
     int64_t bytes() const { return count * size_of(dtype); }
     explicit operator bool() const { return data != nullptr; }
 };

@@ -33,6 +33,12 @@ StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const 
     return state;
 }
 
+// The latest losses are as good as a fingerprint of the run.
+bool of_one_run(const StateFile& a, const StateFile& b) {
+    return a.from_llmc == b.from_llmc && a.ranks == b.ranks && a.record.guard.losses == b.record.guard.losses &&
+           a.record.order.seed == b.record.order.seed && a.record.shards == b.record.shards;
+}
+
 bool covers_exactly(StoredArray& array, int64_t total) {
     std::sort(array.begin(), array.end(), [](const auto& a, const auto& b) { return a.first_index < b.first_index; });
     int64_t next = 0;
@@ -49,9 +55,9 @@ Checkpoint::Checkpoint(const RunFolder& folder, int64_t step)
     : model(open_model(folder.model_path(step))), state(open_state(folder, step, 0, model)) {
     if (state.model) model.weights.checksums = state.model->blocks;
     model_weights = {model.weights};
-    for (int64_t rank = 1; rank < state.ranks; rank++) {
+    for (int64_t rank = 1; rank < state.ranks && !state.replicated; rank++) {
         const StateFile other = open_state(folder, step, rank, model);
-        if (other.from_llmc() || other.model->blocks != state.model->blocks) {
+        if (!of_one_run(state, other)) {
             fail("'%s' is from another run than rank 0's state; restore it from a copy",
                  folder.state_path(step, rank).c_str());
         }
@@ -99,7 +105,7 @@ ModelFile open_checked_model(const std::string& path) {
     } catch (const Error& error) {
         notice("'%s' cannot be verified: %s", path.c_str(), error.what());
     }
-    if (!state) return model;
+    if (!state || !state->model) return model;
     require_same_model(model, *state, state_path);
     model.weights.checksums = state->model->blocks;
     return model;

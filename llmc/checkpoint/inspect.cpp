@@ -25,7 +25,7 @@ void describe_state(const StateFile& state) {
         for (const StoredRange& range : array) bytes += range.bytes();
         row("array", strprintf("%s, %s, %s", name.c_str(), name_of(array[0].dtype), format_bytes(bytes).c_str()));
     }
-    if (state.from_llmc()) return row("format", "llm.c's, which records no settings");
+    if (state.from_llmc) return row("format", "llm.c's, which records no settings");
     row("ranks", std::to_string(state.ranks));
     row("machine", record.machine);
     row("data order",
@@ -58,7 +58,7 @@ void inspect_state(File file) {
     const StateFile state = has_magic(file, Magic::State) ? read_state(std::move(file)) : read_with_model();
     describe_state(state);
     for (const auto& named : state.arrays) verify_stored(ParameterLayout(state.config), named.second);
-    row("content", verdict(!state.from_llmc()));
+    row("content", verdict(!state.from_llmc));
 }
 
 void inspect_shard(const std::string& path) {
@@ -108,7 +108,7 @@ void inspect_folder(const RunFolder& folder) {
             checkpoint.verify();
             newest = checkpoint.state;
             return strprintf("model of %s, %s", format_bytes(checkpoint.model.weights.bytes()).c_str(),
-                             verdict(!newest->from_llmc()));
+                             verdict(!newest->from_llmc));
         });
     }
     for (const int64_t step : contents.unmarked) {

@@ -15,35 +15,54 @@ int64_t skip_list(const File& file, int64_t offset) {
     return offset + int64_t{sizeof length} + int64_t(std::min<uint64_t>(length, INT32_MAX) * sizeof(int32_t));
 }
 
+// The size of a file whose arrays take that many bytes.
+int64_t expected_size(const File& file, const BinHeader& header, int64_t array_bytes) {
+    const int64_t end = kHeaderBytes + array_bytes;
+    return header[Shuffles] ? skip_list(file, skip_list(file, end)) + kGeneratorBytes : end;
+}
+
 }  // namespace
 
 StateFile read_llmc_state(File file, const GPT2Config& config) {
     const BinHeader header = read_header(file, Magic::LlmcState, "restore it from a copy");
-    if (header[Version] != 1 || header[Ranks] < 1 || header[Step] < 0) {
+    if (header[Version] != 1 || header[Ranks] < 1 || header[Ranks] > kMostRanks || header[Step] < 0) {
         fail("'%s' has an unusable header (version %d, %d ranks, step %d); restore it from a copy", file.path().c_str(),
              header[Version], header[Ranks], header[Step]);
     }
-    if (header[Ranks] > 1) {
-        throw NewerFormat(
-            strprintf("'%s' is from an llm.c run on %d ranks, and this version reads those of one; start a "
-                      "new run from its model file with -e",
-                      file.path().c_str(), header[Ranks]));
-    }
     StateFile state;
+    state.from_llmc = true;
+    state.rank = header[Rank];
+    state.ranks = header[Ranks];
     state.config = config;
     state.record.step = header[Step];
     state.record.evaluated = true;
 
+    // The file does not say whether it was written under ZeRO, but its size does.
+    const ParameterLayout layout(config);
+    const int64_t bytes = (header[HasMaster] ? 3 : 2) * layout.parameter_count() * size_of(DType::FP32);
+    state.replicated = config.C % state.ranks != 0 || file.size() != expected_size(file, header, bytes / state.ranks);
+    const int64_t parts = state.replicated ? 1 : state.ranks, part = state.replicated ? 0 : state.rank;
+    if (part < 0 || part >= parts)
+        fail("'%s' says that it is rank %ld of %ld; restore it from a copy", file.path().c_str(), state.rank,
+             state.ranks);
+    check_file_size(file, expected_size(file, header, bytes / parts));
+
+    // Under ZeRO a rank has its part of every slice.
     const auto reader = std::make_shared<BlockReader>(std::move(file));
-    StoredRange range{reader, kHeaderBytes, DType::FP32, 0, ParameterLayout(config).parameter_count(), {}};
+    int64_t offset = kHeaderBytes;
     for (const char* name : {kFirstMoments, kSecondMoments, header[HasMaster] ? kMasterWeights : nullptr}) {
         if (!name) continue;
-        state.arrays[name] = {range};
-        range.offset += range.bytes();
+        const auto add = [&](int64_t first_index, int64_t count) {
+            state.arrays[name].push_back(
+                {reader, offset, DType::FP32, first_index + part * (count / parts), count / parts, {}});
+            offset += state.arrays[name].back().bytes();
+        };
+        if (parts == 1) {
+            add(0, layout.parameter_count());
+            continue;
+        }
+        for (const Piece& slice : layout.pieces(0, layout.parameter_count())) add(slice.first_index(), slice.count());
     }
-    const File& opened = reader->file();
-    check_file_size(
-        opened, header[Shuffles] ? skip_list(opened, skip_list(opened, range.offset)) + kGeneratorBytes : range.offset);
     return state;
 }
 

@@ -1,6 +1,5 @@
 #include "llmc/checkpoint/manifest.h"
 
-#include <algorithm>
 #include <charconv>
 
 #include "llmc/base/error.h"
@@ -49,9 +48,8 @@ std::vector<std::string> Manifest::all(const std::string& key) const {
 }
 
 const std::string& Manifest::text(const std::string& key) const {
-    const auto found = std::find_if(entries_.begin(), entries_.end(), [&](const auto& e) { return e.first == key; });
-    if (found == entries_.end()) refuse(key);
-    return found->second;
+    if (!has(key)) refuse(key);
+    return entries_[first_.at(key)].second;
 }
 
 int64_t Manifest::number(const std::string& key, int64_t least, int64_t most) const {

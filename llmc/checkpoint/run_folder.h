@@ -33,14 +33,16 @@ inline std::optional<int64_t> step_of_file(const std::string& path) {
 
 class RunFolder {
 public:
+    static constexpr const char *kLogName = "main.log", *kMetricsName = "metrics.jsonl";
+
     explicit RunFolder(std::string path) : path_(std::move(path)) {}
 
     // Makes the folder, and fails if another run holds it.
     void lock();
 
     const std::string& path() const { return path_; }
-    std::string log_path() const { return path_ + "/main.log"; }
-    std::string metrics_path() const { return path_ + "/metrics.jsonl"; }
+    std::string log_path() const { return path_ + "/" + kLogName; }
+    std::string metrics_path() const { return path_ + "/" + kMetricsName; }
     std::string model_path(int64_t step) const;
     std::string state_path(int64_t step, int64_t rank) const;
 

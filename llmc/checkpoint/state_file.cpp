@@ -1,13 +1,16 @@
 #include "llmc/checkpoint/state_file.h"
 
+#include <algorithm>
+
 #include "llmc/base/checksum.h"
 #include "llmc/checkpoint/manifest.h"
 
 namespace llmc {
 namespace {
 
-constexpr int32_t kStateVersion = 1;
-constexpr int64_t kMostManifestBytes = 256 * kMiB, kMostCount = 2000000000, kMostRanks = 99999, kMostRanges = 1 << 20;
+// Version 2 differs only in that ranks past 0 have no model checksums. A rank alone still writes version 1.
+constexpr int32_t kOneRankVersion = 1, kStateVersion = 2;
+constexpr int64_t kMostManifestBytes = 256 * kMiB, kMostCount = 2000000000, kMostRanges = 1 << 20;
 
 // How the header begins. This much stays in every version, so that damage is never taken for a newer format.
 struct Preamble {
@@ -56,6 +59,11 @@ void write_record(Manifest& m, const RunRecord& r) {
     for (const std::string& setting : r.settings) m.add("setting", setting);
     m.add("working_folder", r.working_folder);
     m.add("machine", r.machine);
+    m.add("settled.ranks", r.settled.ranks);
+    m.add("settled.batch", r.settled.B);
+    m.add("settled.recompute", r.settled.recompute);
+    m.add("tuning.for", r.tuning.made_for);
+    m.add("tuning.choices", r.tuning.choices_text());
     m.add("order.batch", r.order.B);
     m.add("order.seq_len", r.order.T);
     m.add("order.ranks", r.order.ranks);
@@ -75,6 +83,11 @@ RunRecord read_record(const Manifest& m) {
     r.settings = m.all("setting");
     r.working_folder = m.text("working_folder");
     r.machine = m.text("machine");
+    if (m.has("settled.ranks")) {
+        r.settled = {m.number("settled.ranks", 1, kMostRanks), m.number("settled.batch", 1, 1 << 26),
+                     m.number("settled.recompute", 0, 3)};
+        r.tuning = {m.text("tuning.for"), Tuning::read_choices(m.text("tuning.choices"))};
+    }
     DataOrder& order = r.order;
     order.tokens_per_step = m.number("order.tokens_per_step", 1, kMostCount);
     order.T = m.number("order.seq_len", 1, order.tokens_per_step);
@@ -104,12 +117,37 @@ Manifest read_manifest(const File& file, int64_t& offset) {
     if (seal(header, preamble, bytes) != preamble.checksum) {
         fail("'%s' is damaged: its header and manifest do not match their checksum; restore it from a copy", path);
     }
-    if (preamble.version != kStateVersion) {
+    if (preamble.version < kOneRankVersion || preamble.version > kStateVersion) {
         throw NewerFormat(
             strprintf("'%s' has state format version %d, and this release reads up to %d; use a newer release", path,
                       preamble.version, kStateVersion));
     }
     return {bytes, file.path()};
+}
+
+ModelChecksums read_model_checksums(const Manifest& m, int64_t parameters) {
+    const std::vector<uint64_t> header = m.words("model.header_checksum"), blocks = m.words("model.checksums");
+    if (header.size() != 1) m.refuse("model.header_checksum");
+    if (int64_t(blocks.size()) != ceil_div(parameters, kBlockElements)) m.refuse("model.checksums");
+    return {header[0], blocks};
+}
+
+struct IndexRange {
+    int64_t first, count;
+};
+
+// In global order, and as few as possible: a rank alone has one.
+std::vector<IndexRange> owned_ranges(const Sharding& sharding) {
+    std::vector<Piece> pieces = sharding.owned().pieces(sharding.layout());
+    std::sort(pieces.begin(), pieces.end(),
+              [](const Piece& a, const Piece& b) { return a.first_index() < b.first_index(); });
+    std::vector<IndexRange> ranges;
+    for (const Piece& piece : pieces) {
+        if (ranges.empty() || ranges.back().first + ranges.back().count != piece.first_index())
+            ranges.push_back({piece.first_index(), 0});
+        ranges.back().count += piece.count();
+    }
+    return ranges;
 }
 
 }  // namespace
@@ -125,10 +163,7 @@ StateFile read_state(File file) {
     state.record = read_record(m);
 
     const int64_t total = ParameterLayout(state.config).parameter_count();
-    const std::vector<uint64_t> header_checksum = m.words("model.header_checksum");
-    if (header_checksum.size() != 1) m.refuse("model.header_checksum");
-    state.model = {header_checksum[0], m.words("model.checksums")};
-    if (int64_t(state.model->blocks.size()) != ceil_div(total, kBlockElements)) m.refuse("model.checksums");
+    if (state.rank == 0) state.model = read_model_checksums(m, total);
 
     // Ranges follow each other without gaps, so that the checksums cover every byte.
     const auto reader = std::make_shared<BlockReader>(std::move(file));
@@ -148,33 +183,40 @@ StateFile read_state(File file) {
     return state;
 }
 
-void save_state(const std::string& path, const RunRecord& record, const ModelChecksums& model, Device* device,
-                const ParameterLayout& layout, const std::vector<NamedArray>& arrays, Progress* progress) {
+void save_state(const std::string& path, const RunRecord& record, const std::optional<ModelChecksums>& model,
+                Device* device, const Sharding& sharding, const std::vector<NamedArray>& arrays, Progress* progress) {
+    const ParameterLayout& layout = sharding.layout();
     Manifest m;
-    m.add("rank", 0);
-    m.add("ranks", 1);
+    m.add("rank", sharding.turn().rank);
+    m.add("ranks", sharding.turn().ranks);
     for (const auto& [key, field] : kShapeKeys) m.add(key, layout.config().*field);
     write_record(m, record);
-    m.add_words("model.header_checksum", {model.header});
-    m.add_words("model.checksums", model.blocks);
-    m.add("ranges", int64_t(arrays.size()));
+    if (model) {
+        m.add_words("model.header_checksum", {model->header});
+        m.add_words("model.checksums", model->blocks);
+    }
+    const std::vector<IndexRange> ranges = owned_ranges(sharding);
+    m.add("ranges", int64_t(arrays.size() * ranges.size()));
 
     AtomicFile output(path);
-    int64_t offset = kHeaderBytes;
-    for (size_t i = 0; i < arrays.size(); i++) {
-        const auto key = [&](const char* field) { return strprintf("range.%zu.%s", i, field); };
-        const DType dtype = arrays[i].values.dtype;
-        Download source(device, layout, arrays[i].values, dtype, kBlockElements);
-        m.add(key("array"), arrays[i].name);
-        m.add(key("dtype"), name_of(dtype));
-        m.add(key("first_index"), 0);
-        m.add(key("count"), layout.parameter_count());
-        m.add_words(key("checksums"), store(output.file(), offset, source, progress));
-        offset += layout.parameter_count() * size_of(dtype);
+    int64_t offset = kHeaderBytes, written = 0;
+    for (const NamedArray& array : arrays) {
+        const DType dtype = array.values.dtype;
+        Download source(device, layout, array.values, dtype, kBlockElements, array.held);
+        for (const auto& [first, count] : ranges) {
+            const std::string key = strprintf("range.%ld.", written++);
+            m.add(key + "array", array.name);
+            m.add(key + "dtype", name_of(dtype));
+            m.add(key + "first_index", first);
+            m.add(key + "count", count);
+            m.add_words(key + "checksums", store(output.file(), offset, source, first, count, progress));
+            offset += count * size_of(dtype);
+        }
     }
 
     const std::string bytes = m.bytes();
-    Preamble preamble{int32_t(Magic::State), kStateVersion, offset, int64_t(bytes.size()), 0};
+    Preamble preamble{int32_t(Magic::State), sharding.turn().ranks == 1 ? kOneRankVersion : kStateVersion, offset,
+                      int64_t(bytes.size()), 0};
     preamble.checksum = seal({}, preamble, bytes);
     output.file().write_at(offset, bytes.data(), preamble.manifest_bytes);
     output.file().write_at(0, with_preamble({}, preamble).data(), kHeaderBytes);

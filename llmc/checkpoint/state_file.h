@@ -6,6 +6,7 @@
 
 #include "llmc/checkpoint/record.h"
 #include "llmc/model/model_file.h"
+#include "llmc/model/sharding.h"
 
 namespace llmc {
 
@@ -23,9 +24,9 @@ struct StateFile {
     GPT2Config config;
     RunRecord record;
     std::map<std::string, StoredArray> arrays;  // this rank's ranges of each
-    std::optional<ModelChecksums> model;        // absent from llm.c's files, as is all of the record but its step
-
-    bool from_llmc() const { return !model; }
+    std::optional<ModelChecksums> model;        // in rank 0's file, unless that is llm.c's
+    bool from_llmc = false;                     // then the record has its step and nothing else
+    bool replicated = false;                    // every rank's file has the same arrays, as llm.c's do without ZeRO
 };
 
 // Each checks all but the arrays' content.
@@ -34,11 +35,12 @@ StateFile read_llmc_state(File file, const GPT2Config& config);
 
 struct NamedArray {
     const char* name;
-    Array values;  // in device order
+    Array values;
+    const Portion* held;  // null if it holds everything
 };
 
-// Writes a one-rank state, whole and durable or not at all. `device` is null if the arrays are copies on the host.
-void save_state(const std::string& path, const RunRecord& record, const ModelChecksums& model, Device* device,
-                const ParameterLayout& layout, const std::vector<NamedArray>& arrays, Progress* progress);
+// Writes what this rank owns, whole and durable or not at all. `device` is null if the arrays are copies on the host.
+void save_state(const std::string& path, const RunRecord& record, const std::optional<ModelChecksums>& model,
+                Device* device, const Sharding& sharding, const std::vector<NamedArray>& arrays, Progress* progress);
 
 }  // namespace llmc

@@ -1,100 +1,146 @@
 #include "llmc/checkpoint/writer.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
-
-#include "llmc/base/parallel.h"
 
 namespace llmc {
 
-CheckpointWriter::CheckpointWriter(const Settings& settings, Device& device, const ParameterLayout& layout,
+CheckpointWriter::CheckpointWriter(const Settings& settings, Comm& comm, const Sharding& sharding,
                                    const TrainedArrays& a)
     : settings_(settings),
-      device_(device),
-      layout_(layout),
-      arrays_{{"model", a.master && settings.model_dtype == DType::FP32 ? a.master : a.weights},
-              {kFirstMoments, a.m},
-              {kSecondMoments, a.v}},
+      device_(comm.device()),
+      team_(comm.team()),
+      sharding_(sharding),
       durable_step_(settings.resumed_step),
       prune_due_(settings.resumed_step.has_value()) {
-    if (a.master) arrays_.push_back({kMasterWeights, a.master});
-    if (settings.model_dtype != a.weights.dtype) arrays_.push_back({kWorkingWeights, a.weights});
+    const bool wants_master = a.master && settings.model_dtype == DType::FP32;
+    if (wants_master && sharding.stage() > 0) {
+        notice(
+            "with -z %ld no rank has all the FP32 master weights, so the model file holds BF16 values in FP32; -z 0 "
+            "saves the masters",
+            sharding.stage());
+    }
+    if (team_.leads())
+        arrays_.push_back({"model", wants_master && sharding.stage() == 0 ? a.master : a.weights, nullptr});
+    arrays_.insert(arrays_.end(), {{kFirstMoments, a.m, &sharding.state()}, {kSecondMoments, a.v, &sharding.state()}});
+    if (a.master) arrays_.push_back({kMasterWeights, a.master, &sharding.state()});
+    if (settings.model_dtype != a.weights.dtype) arrays_.push_back({kWorkingWeights, a.weights, nullptr});
 }
 
-int64_t CheckpointWriter::file_bytes() const {
-    int64_t per_parameter = size_of(settings_.model_dtype);
-    for (size_t i = 1; i < arrays_.size(); i++) per_parameter += size_of(arrays_[i].values.dtype);
-    return per_parameter * layout_.parameter_count();
+// Of rank 0's model file, and of that many elements of each other array.
+int64_t CheckpointWriter::file_bytes(int64_t state_elements) const {
+    const int64_t parameters = sharding_.layout().parameter_count();
+    int64_t bytes = parameters * size_of(settings_.model_dtype);
+    for (size_t i = 1; i < arrays_.size(); i++)
+        bytes += std::min(state_elements, parameters) * size_of(arrays_[i].values.dtype);
+    return bytes;
 }
 
 void CheckpointWriter::warn_if_disk_is_small(int64_t step, int64_t last_step) const {
     const RunFolder* folder = settings_.folder;
-    if (!folder) return;
+    if (!folder || !team_.leads()) return;
+    const int64_t bytes = file_bytes(INT64_MAX);
     // Those already here will make room in their turn.
     const auto here = std::min(int64_t(folder->contents().complete.size()), settings_.retention.keep);
     const int64_t at_once = std::max<int64_t>(settings_.retention.most_at_once(step, last_step) - here, 1);
     const int64_t free = free_disk_bytes(folder->path());
-    if (free / file_bytes() >= at_once) return;
+    if (free / bytes >= at_once) return;
     notice(
         "the disk of '%s' may fill up: it has %s free, and this run needs room for %ld checkpoints of %s; free some "
         "space, or keep fewer with -nk",
-        folder->path().c_str(), format_bytes(free).c_str(), at_once, format_bytes(file_bytes()).c_str());
+        folder->path().c_str(), format_bytes(free).c_str(), at_once, format_bytes(bytes).c_str());
+}
+
+// Every rank learns whether it worked.
+void CheckpointWriter::on_leader(const std::function<void()>& work) {
+    team_.together<Error, std::exception>(
+        [&] {
+            if (team_.leads()) work();
+        },
+        Channel::Saving);
 }
 
 // `device` is null for a snapshot, which is written beside the training and so shows no progress.
-void CheckpointWriter::write(const RunRecord& record, Device* device, const std::vector<NamedArray>& arrays) const {
+// It fails on every rank or on none.
+void CheckpointWriter::write(const RunRecord& record, Device* device, const std::vector<NamedArray>& arrays) {
     const RunFolder& folder = *settings_.folder;
-    std::optional<Progress> shown;
-    Progress* progress = device ? &shown.emplace("saving", file_bytes()) : nullptr;
-    folder.begin(record.step);
-    Download weights(device, layout_, arrays[0].values, settings_.model_dtype, kBlockElements);
-    const ModelChecksums model = save_model(folder.model_path(record.step), weights, progress);
-    save_state(folder.state_path(record.step, 0), record, model, device, layout_, {arrays.begin() + 1, arrays.end()},
-               progress);
-    folder.sync_logs();
-    folder.commit(record.step);
+    std::optional<Team::Waiting> waiting;
+    if (device) waiting.emplace(team_);
+    on_leader([&] {
+        if (prune_first_) prune();
+        folder.begin(record.step);
+    });
+    const auto write_files = [&] {
+        std::optional<Progress> shown;
+        Progress* progress = device ? &shown.emplace("saving", file_bytes(sharding_.owned().count())) : nullptr;
+        std::optional<ModelChecksums> model;
+        if (team_.leads()) {
+            Download weights(device, sharding_.layout(), arrays[0].values, settings_.model_dtype, kBlockElements);
+            model = save_model(folder.model_path(record.step), weights, progress);
+        }
+        save_state(folder.state_path(record.step, team_.rank()), record, model, device, sharding_,
+                   {arrays.begin() + int(team_.leads()), arrays.end()}, progress);
+    };
+    team_.together<Error, std::exception>(write_files, Channel::Saving);
+    on_leader([&] {
+        folder.sync_logs();
+        folder.commit(record.step);
+    });
+    durable_step_ = record.step;
+    prune_due_ = true;
 }
 
-// Empty if the host has no room for one. The buffer is kept, so only the first save pays for its pages.
+// Copies what this rank will write. Empty if the host has no room for that. The buffer is kept, so only the first save
+// pays for its pages.
 std::vector<NamedArray> CheckpointWriter::take_snapshot() {
+    const Portion whole(sharding_.layout());
+    const auto to_write = [&](size_t i) { return i == 0 && team_.leads() ? &whole : &sharding_.owned(); };
     int64_t bytes = 0;
-    for (const NamedArray& array : arrays_) bytes += array.values.bytes();
+    for (size_t i = 0; i < arrays_.size(); i++) bytes += to_write(i)->count() * size_of(arrays_[i].values.dtype);
     if (!snapshot_) {
-        if (bytes > std::min(settings_.transfer.host_allowance(), available_host_memory())) return {};
+        if (bytes == 0 || bytes > std::min(settings_.transfer.host_allowance(), available_host_memory())) return {};
         snapshot_.emplace(device_, bytes, "a checkpoint's copy");
         if (!Device::is_host()) snapshot_->touch();
         snapshot_->pin();
     }
-    std::vector<NamedArray> copies = arrays_;
+    std::vector<NamedArray> copies;
     std::byte* next = snapshot_->data();
-    for (NamedArray& copy : copies) {
-        device_.download(next, copy.values.data, copy.values.bytes());
-        copy.values.data = std::exchange(next, next + copy.values.bytes());
+    for (size_t i = 0; i < arrays_.size(); i++) {
+        const auto& [name, values, held] = arrays_[i];
+        const Array copy{next, values.dtype, to_write(i)->count()};
+        for (const Portion::Run& run : to_write(i)->runs()) {
+            const Array part = values.part(held ? held->place_of(run.offset) : run.offset, run.count);
+            device_.download(copy.at(run.place), part.data, part.bytes());
+        }
+        copies.push_back({name, copy, to_write(i) == &whole ? nullptr : to_write(i)});
+        next += copy.bytes();
     }
     return copies;
 }
 
-void CheckpointWriter::save_in_background(const RunRecord& record) {
-    if (!settings_.folder) return;
-    const double start = now();
+// False if there is nothing to save.
+bool CheckpointWriter::begin_saving(const RunRecord& record) {
+    if (!settings_.folder) return false;
     wait();
-    if (durable_step_ == record.step) return;
+    if (durable_step_ == record.step) return false;
+    prune_first_ = std::exchange(confirmed_, false) && prune_due_;
+    return true;
+}
+
+void CheckpointWriter::save_in_background(const RunRecord& record) {
+    const double start = now();
+    if (!begin_saving(record)) return;
     const std::vector<NamedArray> copies = take_snapshot();
-    const bool prune_first = std::exchange(confirmed_, false) && prune_due_;
-    const auto work = [this, record, copies, prune_first, start, copied = now()] {
-        if (prune_first) prune();
+    const auto work = [this, record, copies, start, copied = now()] {
         try {
             write(record, copies.empty() ? &device_ : nullptr, copies.empty() ? arrays_ : copies);
-            durable_step_ = record.step;
-            prune_due_ = true;
             notice("saved step %ld in %.2f s; training paused for %.2f s", record.step, now() - start,
                    (copies.empty() ? now() : copied) - start);
         } catch (const std::exception& error) {
             notice("step %ld was not saved; earlier checkpoints are kept, and training goes on: %s", record.step,
                    error.what());
             try {
-                settings_.folder->remove(record.step);
+                if (team_.leads()) settings_.folder->remove(record.step);
             } catch (const Error&) {  // its marker lets a later pruning finish the job
             }
         }
@@ -104,20 +150,15 @@ void CheckpointWriter::save_in_background(const RunRecord& record) {
 }
 
 void CheckpointWriter::save_last(const RunRecord& record) {
-    if (!settings_.folder) return;
     const double start = now();
-    wait();
-    if (durable_step_ == record.step) return;
-    if (std::exchange(confirmed_, false) && prune_due_) prune();
+    if (!begin_saving(record)) return;
     try {
         write(record, &device_, arrays_);
     } catch (const Error&) {
         // If only the state failed, the model file is what the run was for, and must never count as a leftover.
-        settings_.folder->release(record.step);
+        on_leader([&] { settings_.folder->release(record.step); });
         throw;
     }
-    durable_step_ = record.step;
-    prune_due_ = true;
     notice("saved step %ld in %.2f s, in '%s'", record.step, now() - start, settings_.folder->path().c_str());
 }
 
@@ -126,12 +167,14 @@ void CheckpointWriter::confirm() {
     confirmed_ = true;
     if (worker_.valid() && worker_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return;
     wait();
-    if (std::exchange(prune_due_, false)) worker_ = std::async(std::launch::async, [this] { prune(); });
+    if (std::exchange(prune_due_, false) && team_.leads())
+        worker_ = std::async(std::launch::async, [this] { prune(); });
 }
 
 void CheckpointWriter::fail_diverged(int64_t first_bad_step, int64_t last_step) {
     wait();
-    if (const RunFolder* folder = settings_.folder) {
+    on_leader([&, folder = settings_.folder] {
+        if (!folder) return;
         std::vector<int64_t> steps = folder->contents().complete;
         // The only checkpoint stays, unless it would pass for a finished run.
         const bool keep_oldest = !steps.empty() && steps[0] < last_step;
@@ -139,11 +182,10 @@ void CheckpointWriter::fail_diverged(int64_t first_bad_step, int64_t last_step) 
         if (!steps.empty())
             notice("the checkpoints of the diverged weights are now in '%s'",
                    folder->set_aside(steps, "diverged").c_str());
-    }
+    });
     fail(
         "training diverged at step %ld: the loss or the gradient is NaN or infinite. No such update was applied, and "
-        "no "
-        "checkpoint was removed since; go on (-y 1) or start again with a lower -l or a longer -u",
+        "no checkpoint was removed since; go on (-y 1) or start again with a lower -l or a longer -u",
         first_bad_step);
 }
 
@@ -156,7 +198,9 @@ void CheckpointWriter::prune() const {
 }
 
 void CheckpointWriter::wait() {
-    if (worker_.valid()) worker_.get();
+    if (!worker_.valid()) return;
+    const Team::Waiting waiting(team_);
+    worker_.get();
 }
 
 }  // namespace llmc

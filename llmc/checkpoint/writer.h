@@ -1,4 +1,5 @@
 // Writes a run's checkpoints and prunes old ones. Without a folder it does nothing.
+// Every rank writes the state that it owns. Rank 0 also writes the model, and alone changes the folder otherwise.
 #pragma once
 #include <future>
 #include <optional>
@@ -23,8 +24,7 @@ public:
         std::optional<int64_t> resumed_step;
     };
 
-    CheckpointWriter(const Settings& settings, Device& device, const ParameterLayout& layout,
-                     const TrainedArrays& arrays);
+    CheckpointWriter(const Settings& settings, Comm& comm, const Sharding& sharding, const TrainedArrays& arrays);
     ~CheckpointWriter() { wait(); }
 
     void warn_if_disk_is_small(int64_t step, int64_t last_step) const;
@@ -43,21 +43,24 @@ public:
     [[noreturn]] void fail_diverged(int64_t first_bad_step, int64_t last_step);
 
 private:
-    void write(const RunRecord& record, Device* device, const std::vector<NamedArray>& arrays) const;
+    bool begin_saving(const RunRecord& record);
+    void write(const RunRecord& record, Device* device, const std::vector<NamedArray>& arrays);
+    void on_leader(const std::function<void()>& work);
     std::vector<NamedArray> take_snapshot();
     void prune() const;
     void wait();
-    int64_t file_bytes() const;
+    int64_t file_bytes(int64_t state_elements) const;
 
     Settings settings_;
     Device& device_;
-    const ParameterLayout& layout_;
-    std::vector<NamedArray> arrays_;  // the model file's source, then the state's arrays
+    Team& team_;
+    const Sharding& sharding_;
+    std::vector<NamedArray> arrays_;  // on rank 0 the model file's source; then the state's arrays
     std::optional<StagingBuffer> snapshot_;
 
-    // The worker sets these two; others touch them only when it is idle.
+    // The worker uses these three; others touch them only when it is idle.
     std::optional<int64_t> durable_step_;
-    bool prune_due_;
+    bool prune_due_, prune_first_ = false;
 
     bool confirmed_ = false;
     std::future<void> worker_;

@@ -22,7 +22,7 @@ int run_command(int argc, char** argv, const std::function<void(const Options&)>
     signal(SIGXFSZ, SIG_IGN);             // a file size limit is then a failed write, like a full disk
     signal(SIGUSR1, SIG_IGN);             // until training begins there is nothing to save
     try {
-        limit_threads_to_quota();
+        share_threads();
         const std::vector<std::string> arguments(argv + 1, argv + argc);
         if (!arguments.empty() && arguments[0] == "inspect") {
             if (arguments.size() != 2 || arguments[1] == "--help") {

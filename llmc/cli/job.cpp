@@ -9,20 +9,11 @@
 namespace llmc {
 namespace {
 
-// Copies of a one-process trainer would each train alone, on the same data and the same GPU.
-void refuse_several_processes(const Options& options) {
-    constexpr const char* kRemedy = "this version trains in one process; start just one, with -d for a large batch";
-    if (options.processes > 1 || options.rank > 0) {
-        fail_usage("-pn %ld -pr %ld: %s", options.processes, options.rank, kRemedy);
-    }
-    for (const char* variable : {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-        const char* count = getenv(variable);
-        if (count && strtol(count, nullptr, 10) > 1) fail_usage("%s is %s: %s", variable, count, kRemedy);
-    }
-}
+// Larger micro-batches are no faster, and only take memory.
+constexpr int64_t kMostChosenTokens = 65536, kMostChosenHostTokens = 2048;
+constexpr int64_t kMostStepTokens = 2000000000;
 
 Options supported(Options options) {
-    if (options.command == Command::Train) refuse_several_processes(options);
     if ((options.save_every > 0 || options.save_minutes > 0 || options.max_minutes > 0) && options.output.empty()) {
         notice("nothing will be saved without -o DIR");
     }
@@ -51,6 +42,18 @@ StateFormat state_format(const Options& options, DType precision) {
     return StateFormat::lean();
 }
 
+void require_fp8_shape(const GPT2Config& config, int64_t T, DType precision) {
+    if (precision != DType::BF16) {
+        fail_usage(
+            "--fp8 needs the BF16 GPU build (make train_gpt2cu) and compute capability 8.9 or later; use that, or "
+            "--fp8=0");
+    }
+    if (config.C % 16 == 0 && T % 16 == 0) return;
+    fail_usage(
+        "--fp8 needs the channels and -t to be multiples of 16, and they are %ld and %ld; change them, or use --fp8=0",
+        config.C, T);
+}
+
 RunShape run_shape(const Options& options, const GPT2Config& config, DType precision) {
     const int64_t B = options.command == Command::Generate ? 1 : options.batch,
                   T = options.has("--seq-len") ? options.seq_len : std::min(options.seq_len, config.maxT);
@@ -63,18 +66,35 @@ RunShape run_shape(const Options& options, const GPT2Config& config, DType preci
     }
     if (options.command != Command::Train) return {B, T, Recompute::Blocks, {}, false};
     const int64_t window = options.sample_every > 0 ? std::min(T, options.sample_length) : 0;
-    return {B, T, Recompute(options.recompute), state_format(options, precision), true, window};
+    if (options.fp8) require_fp8_shape(config, T, precision);
+    return {B,
+            T,
+            Recompute(options.recompute),
+            state_format(options, precision),
+            true,
+            window,
+            options.fp8 ? Fp8::EachProduct : Fp8::Off};
 }
 
-int64_t step_tokens(const Options& options, const RunShape& shape) {
-    const int64_t micro = shape.B * shape.T, total = options.total_batch < 0 ? micro : options.total_batch;
-    if (total % micro != 0) {
-        fail_usage(
-            "-d %ld is not a multiple of the %ld tokens in a micro-batch (-b %ld times -t %ld); use -d %ld, or "
-            "change -b or -t",
-            total, micro, shape.B, shape.T, round_up(total, micro));
+// A new run with -b keeps llm.c's rule. Otherwise the rows are dealt out unevenly where need be.
+int64_t step_tokens(const Job& job) {
+    const Options& o = job.options;
+    const int64_t B = job.shape.B, T = job.shape.T, ranks = job.starting_ranks();
+    if (o.total_batch < 0) {
+        if (B * T * ranks <= kMostStepTokens) return B * T * ranks;
+        fail_usage("-b %ld -t %ld on %ld ranks is more than the limit of %ld tokens a step; lower -b", B, T, ranks,
+                   kMostStepTokens);
     }
-    return total;
+    if (o.total_batch % T != 0 && (job.resumed || !o.has("--batch"))) {
+        fail_usage("-d %ld is not a multiple of -t %ld; use -d %ld, or change -t", o.total_batch, T,
+                   round_up(o.total_batch, T));
+    }
+    if (job.resumed || !o.has("--batch") || o.total_batch % (B * T * ranks) == 0) return o.total_batch;
+    fail_usage(
+        "-d %ld is not a multiple of the %ld tokens in a micro-batch (-b %ld times -t %ld%s); use -d %ld, change -b or "
+        "-t, or leave -b out",
+        o.total_batch, B * T * ranks, B, T, ranks > 1 ? strprintf(" on %ld ranks", ranks).c_str() : "",
+        round_up(o.total_batch, B * T * ranks));
 }
 
 }  // namespace
@@ -83,38 +103,67 @@ ModelSource::ModelSource(const Options& options, const Checkpoint* resumed)
     : file(resumed ? resumed->model : open_if_file(options)),
       layout(file ? file->config : parse_descriptor(options.model)) {}
 
-Job::Job(Options flags, DType precision, RunFolder* folder, const Checkpoint* resumed)
+Job::Job(Options flags, DType precision, const Seat& seat, RunFolder* folder, const Checkpoint* resumed)
     : options(supported(std::move(flags))),
+      seat(seat),
+      team(seat.team),
       folder(folder),
       resumed(resumed),
       precision(precision),
       save_precision(meaning_of<DType>(options.save_precision,
                                        {{"auto", precision}, {"fp32", DType::FP32}, {"bf16", DType::BF16}})),
       model(options, resumed),
+      sharding(model.layout, team.turn(), options.zero_stage, options.optimizer == "muon"),
       shape(run_shape(options, model.layout.config(), precision)),
-      tokens_per_step(step_tokens(options, shape)),
+      tokens_per_step(step_tokens(*this)),
       transfer{meaning_of<Staging>(options.staging,
                                    {{"auto", Staging::Auto}, {"bulk", Staging::Bulk}, {"stream", Staging::Stream}}),
-               int64_t(std::ceil(options.host_memory * kGiB))},
+               int64_t(std::ceil(options.host_memory * kGiB)), seat.ranks_on_host},
       retention{options.save_every, options.keep, options.keep_every} {}
+
+int64_t Job::starting_ranks() const {
+    if (!resumed) return team.size();
+    return resumed->state.from_llmc ? resumed->state.ranks : resumed->state.record.order.ranks;
+}
+
+RunShape Job::choose_shape(const MemoryBudget& budget) const {
+    if (!shape.trains) return shape;
+    const bool batch_is_open = !options.has("--batch") && options.total_batch > 0;
+    const OpenChoices open{
+        batch_is_open ? std::max(shape.T, Device::is_host() ? kMostChosenHostTokens : kMostChosenTokens) : 0,
+        !options.has("--recompute")};
+    RunShape wanted = shape;
+    wanted.B = evened_batch(sequences_per_rank(), shape.B);
+    if (resumed && resumed->state.record.settled.ranks == team.size() && resumed->state.record.order.T == shape.T &&
+        resumed->state.record.order.tokens_per_step == tokens_per_step) {
+        const Settled& settled = resumed->state.record.settled;
+        RunShape as_before = wanted;
+        if (batch_is_open) as_before.B = evened_batch(sequences_per_rank(), settled.B);
+        if (open.recompute) as_before.recompute = Recompute(settled.recompute);
+        if (budget.fits(as_before)) return budget.fastest(as_before, {});
+    }
+    return budget.fastest(wanted, open);
+}
 
 void Job::fit_memory(const Planner& planner, int64_t free_bytes) {
     const auto stated = int64_t(options.device_memory * kGiB);
-    const int64_t available = options.device_memory == 0 ? free_bytes : std::min(stated, free_bytes);
+    const int64_t share = Device::is_host() ? free_bytes / seat.ranks_on_host : free_bytes;
+    const int64_t available = team.least(options.device_memory == 0 ? share : std::min(stated, share));
     const bool can_be_lean = precision == DType::BF16;
-    const MemoryBudget budget(planner, available, options.total_batch > 0 ? tokens_per_step / shape.T : 0, can_be_lean);
+    const MemoryBudget budget(planner, available, options.total_batch > 0 || resumed ? sequences_per_rank() : 0,
+                              team.size(), can_be_lean);
 
     // A batch that is too large is the user's to lower. Only a model that is too large changes the numerics.
     const bool may_choose = shape.trains && can_be_lean && options.state == "auto" && !options.has("--master-weights");
-    const RunShape least{1, shape.T, Recompute::Blocks, shape.state, shape.trains, shape.window};
-    if (may_choose && !budget.fits(least)) {
-        shape.state = StateFormat::lean();
-        if (budget.fits(shape)) {
-            notice("using --state lean: full state needs at least %s, and %s is free",
-                   format_bytes(planner(least).total()).c_str(), format_bytes(available).c_str());
-        }
+    const RunShape least{1, shape.T, Recompute::Blocks, shape.state, shape.trains, shape.window, shape.fp8};
+    const bool goes_lean = may_choose && !budget.fits(least);
+    if (goes_lean) shape.state = StateFormat::lean();
+    shape = choose_shape(budget);
+    if (goes_lean && budget.fits(shape)) {
+        notice("using --state lean: full state needs at least %s, and %s is free",
+               format_bytes(planner(least).total()).c_str(), format_bytes(available).c_str());
     }
-    if (options.dry_run) fputs(budget.report(shape).c_str(), stdout);
+    if (options.dry_run) fputs(budget.report(shape, !options.has("--recompute")).c_str(), stdout);
     budget.require(shape);
     memory = planner(shape);
 }

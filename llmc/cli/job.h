@@ -5,7 +5,7 @@
 
 #include "llmc/checkpoint/checkpoint.h"
 #include "llmc/checkpoint/writer.h"
-#include "llmc/cli/options.h"
+#include "llmc/cli/launch.h"
 #include "llmc/data/loader.h"
 #include "llmc/infer/hellaswag.h"
 #include "llmc/model/memory_plan.h"
@@ -27,15 +27,22 @@ struct ModelSource {
 
 // The flags, checked against each other and against the model.
 struct Job {
-    Job(Options flags, DType precision, RunFolder* folder, const Checkpoint* resumed);
+    Job(Options flags, DType precision, const Seat& seat, RunFolder* folder, const Checkpoint* resumed);
+    Job(const Job&) = delete;
 
-    int64_t micro_batches() const { return tokens_per_step / (shape.B * shape.T); }
+    // The most that a rank has in a step.
+    int64_t sequences_per_rank() const { return ceil_div(tokens_per_step / shape.T, team.size()); }
 
-    // Settles --state auto, and fails unless the run fits. --dry-run gets the plan printed first.
+    // Those whose data order and validation batches the run has, however many it has now.
+    int64_t starting_ranks() const;
+
+    // Settles --state auto, an unset -b and an unset -r, and fails unless the run fits. --dry-run gets the plan printed
+    // first.
     void fit_memory(const Planner& planner, int64_t free_bytes);
 
     void require_room_for_weights(int64_t free_bytes) const;
 
+    // Rank 0 alone does these two, and writes the logs.
     // Before the slow work: takes the folder's lock.
     void claim_folder() const;
 
@@ -50,11 +57,14 @@ struct Job {
     bool needs_device() const { return !options.dry_run || options.device_memory == 0; }
 
     Options options;
+    const Seat seat;
+    Team& team;
     RunFolder* folder;                 // null without -o
     const Checkpoint* resumed;         // null for a fresh run
     std::vector<int64_t> passed_over;  // steps after the resumed one whose files this run would overwrite
     DType precision, save_precision;
     ModelSource model;
+    Sharding sharding;
     RunShape shape;
     int64_t tokens_per_step;
     TransferSettings transfer;
@@ -63,6 +73,7 @@ struct Job {
 
 private:
     void set_aside_earlier_run() const;
+    RunShape choose_shape(const MemoryBudget& budget) const;
 };
 
 // The job's data, opened and checked.
@@ -82,6 +93,9 @@ struct JobData {
 
 // Where the run stands before its first step here.
 RunRecord starting_record(const Job& job, const JobData& data, const std::string& machine);
+
+// Everything that decides which kernels are fastest.
+std::string tuning_conditions(const Job& job, const std::string& machine);
 
 void print_settings(const Job& job, const JobData& data, const std::string& device, const std::string& libraries);
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "llmc/base/checksum.h"
 #include "llmc/base/parallel.h"
 #include "llmc/cli/job.h"
 #include "llmc/cli/resume.h"
@@ -26,6 +27,20 @@ Schedule make_schedule(const Job& job, const Corpus& corpus) {
     return {kind, float(o.learning_rate), float(o.final_fraction), o.warmup, steps};
 }
 
+// Paths may differ from host to host, and what they lead to may not.
+void require_same_inputs(const Job& job, const JobData& data) {
+    const std::string prints = bytes_of(data.shard_fingerprints);
+    const std::optional<ModelFile>& file = job.model.file;
+    job.team.require_same({
+        strprintf("the model %s, %s", job.model.layout.config().descriptor().c_str(),
+                  file ? name_of(file->weights.dtype) : "drawn"),
+        strprintf("training data (-i) of %ld tokens with the fingerprint %016lx", data.train.corpus().tokens(),
+                  Checksum().add(prints.data(), int64_t(prints.size())).value()),
+        strprintf("%ld tokens of validation data (-j)", data.validation ? data.validation->total_targets() : 0),
+        strprintf("%ld HellaSwag examples", data.hellaswag ? data.hellaswag->examples() : 0),
+    });
+}
+
 }  // namespace
 
 bool JobData::wanted(const Job& job) {
@@ -38,7 +53,7 @@ bool JobData::wanted(const Job& job) {
 JobData JobData::open(const Job& job) {
     const Options& o = job.options;
     const GPT2Config& config = job.model.layout.config();
-    const int64_t B = job.shape.B, T = job.shape.T;
+    const int64_t T = job.shape.T;
     const bool validates = o.val_every > 0 && o.val_batches != 0;
 
     Tokenizer tokenizer = job.find_tokenizer();
@@ -58,10 +73,11 @@ JobData JobData::open(const Job& job) {
     }
     if (o.overfit) train = *validation;
 
-    const DataOrder order = choose_data_order(job, train);
-    JobData data{TrainLoader(train, order), {}, {}, std::move(tokenizer), make_schedule(job, train), {}};
-    if (job.folder) data.shard_fingerprints = train.fingerprints();
-    if (validates && validation) data.validation.emplace(*validation, B, T, o.val_batches);
+    std::vector<uint64_t> prints = job.folder || job.team.size() > 1 ? train.fingerprints() : std::vector<uint64_t>();
+    const DataOrder order = choose_data_order(job, train, prints);
+    JobData data{TrainLoader(train, order), {}, {}, std::move(tokenizer), make_schedule(job, train), prints};
+    // Whatever micro-batch has been chosen, these are the rows of -b as it was given, or of its default.
+    if (validates && validation) data.validation.emplace(*validation, o.batch * order.ranks, T, o.val_batches);
     if (o.hellaswag && (o.has("--hellaswag-data") || exists(o.hellaswag_data))) {
         data.hellaswag.emplace(o.hellaswag_data, config.V, T);
     } else if (o.hellaswag) {
@@ -71,6 +87,7 @@ JobData JobData::open(const Job& job) {
     const std::string& no_tokenizer = data.tokenizer.why_ids_only();
     if (o.sample_every > 0 && !no_tokenizer.empty()) notice("samples will show token ids: %s", no_tokenizer.c_str());
     if (T < config.maxT) notice("-t %ld trains only the first %ld of the model's %ld positions", T, T, config.maxT);
+    require_same_inputs(job, data);
     return data;
 }
 
@@ -83,9 +100,18 @@ RunRecord starting_record(const Job& job, const JobData& data, const std::string
     record.settings = settings_to_record(job, data.schedule.steps);
     record.working_folder = working_folder();
     record.machine = machine;
+    record.settled = {job.team.size(), job.shape.B, int64_t(job.shape.recompute)};
     record.order = data.train.order();
     record.shards = data.shard_fingerprints;
     return record;
+}
+
+std::string tuning_conditions(const Job& job, const std::string& machine) {
+    const RunShape& s = job.shape;
+    return strprintf("%s; version %s in %s; %s, padded to %ld; -b %ld -t %ld -ge %ld%s%s", machine.c_str(), kVersion,
+                     name_of(job.precision), job.model.layout.config().descriptor().c_str(),
+                     job.model.layout.config().Vp, s.B, s.T, job.options.gelu_fusion,
+                     s.state.is_lean() ? " --state lean" : "", job.options.fp8 ? " --fp8" : "");
 }
 
 void print_settings(const Job& job, const JobData& data, const std::string& device, const std::string& libraries) {
@@ -97,19 +123,23 @@ void print_settings(const Job& job, const JobData& data, const std::string& devi
         {"shape", strprintf("%s, %ld parameters", layout.config().descriptor().c_str(), layout.parameter_count())},
         {"device", Device::is_host() ? strprintf("%s, %d threads", device.c_str(), thread_count()) : device},
         {"libraries", libraries},
-        {"precision", strprintf("%s weights%s, %s gradients and moments", name_of(job.precision),
-                                state.master ? " with FP32 masters" : "", name_of(state.dtype))},
+        {"precision",
+         strprintf("%s weights%s, %s gradients and moments%s", name_of(job.precision),
+                   state.master ? " with FP32 masters" : "", name_of(state.dtype), o.fp8 ? ", FP8 products" : "")},
+        {"optimizer", o.optimizer == "muon" ? "Muon on the blocks' matrices, AdamW on the rest" : "AdamW"},
+        {"ranks", job.team.size() == 1 ? "1" : strprintf("%ld, with -z %ld", job.team.size(), o.zero_stage)},
         {"memory", strprintf("%s with -r %d", format_bytes(job.memory.total()).c_str(), int(job.shape.recompute))},
         {"data", strprintf("%ld tokens", data.train.corpus().tokens())},
         {"tokenizer", data.tokenizer.describe()},
-        {"step", strprintf("%ld tokens: %ld x (B %ld, T %ld)", job.tokens_per_step, job.micro_batches(), job.shape.B,
-                           job.shape.T)},
+        {"step", strprintf("%ld tokens: %ld x (B %ld, T %ld)%s", job.tokens_per_step,
+                           ceil_div(job.sequences_per_rank(), job.shape.B), job.shape.B, job.shape.T,
+                           job.team.size() > 1 ? " on each rank" : "")},
         {"schedule",
          strprintf("%ld steps, %s, peak %g, warm-up %ld, final fraction %g, weight decay %g", data.schedule.steps,
                    o.schedule.c_str(), o.learning_rate, o.warmup, o.final_fraction, o.weight_decay)},
         {"output", o.output.empty() ? "none: give -o DIR to keep the model" : o.output},
     };
-    for (const auto& [name, value] : rows) printf("| %-9s | %s\n", name, printable(value).c_str());
+    for (const auto& [name, value] : rows) say("| %-9s | %s\n", name, printable(value).c_str());
 }
 
 }  // namespace llmc

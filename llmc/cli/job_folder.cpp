@@ -27,11 +27,11 @@ void keep_copy_of(const Tokenizer& tokenizer, const RunFolder& folder) {
 }  // namespace
 
 void Job::claim_folder() const {
-    if (folder) folder->lock();
+    if (folder && team.leads()) folder->lock();
 }
 
 void Job::tidy_folder(const Tokenizer& tokenizer) const {
-    if (!folder) return;
+    if (!folder || !team.leads()) return;
     folder->remove_temporary_files();
     if (!passed_over.empty())
         notice("the checkpoints that were passed over are kept in '%s'",
@@ -50,14 +50,14 @@ void Job::set_aside_earlier_run() const {
     std::copy_if(found.unmarked.begin(), found.unmarked.end(), std::back_inserter(steps),
                  [&](int64_t step) { return step > 0 || !own_start; });
     if (steps.empty() && !exists(folder->log_path()) && !exists(folder->metrics_path())) return;
-    std::vector<std::string> others{"main.log", "metrics.jsonl"};
+    std::vector<std::string> others{RunFolder::kLogName, RunFolder::kMetricsName};
     if (!steps.empty()) others.insert(others.end(), {Tokenizer::kBinName, Tokenizer::kJsonName});
     notice("'%s' held an earlier run, which is now in '%s'; -y 1 goes on with a run instead", folder->path().c_str(),
            folder->set_aside(steps, "previous", others).c_str());
 }
 
 std::optional<LogFiles> Job::open_logs() const {
-    if (!folder) return std::nullopt;
+    if (!folder || !team.leads()) return std::nullopt;
     const auto open = [&](const std::string& path) {
         return resumed ? reopen_log(path, resumed->state.record.step, resumed->state.record.evaluated)
                        : File::create(path);

@@ -9,6 +9,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
+#include "llmc/ranks/team.h"
 
 namespace llmc {
 namespace {
@@ -46,10 +47,11 @@ constexpr Flag kFlags[] = {
     {"",    "--tokenizer",      "FILE",   &O::tokenizer,      {}, "a gpt2_tokenizer.bin or a tokenizer.json; unset, the one beside the model, beside the data, or here"},
     {"",    "--seed",           "N",      &O::seed,           {0, 4294967295.0}, "of the weights, the data order and the rounding, or of generate's draws"},
     heading("Batches and training"),
-    {"-b",  "--batch",          "N",      &O::batch,          {1, 1 << 26}, "sequences in a micro-batch"},
+    {"-b",  "--batch",          "N",      &O::batch,          {1, 1 << 26}, "sequences in a rank's micro-batch; unset and with -d, the fastest that fits"},
     {"-t",  "--seq-len",        "N",      &O::seq_len,        {1, 1 << 20}, "tokens in a sequence; unset, no more than the model's context"},
-    {"-d",  "--total-batch",    "N",      &O::total_batch,    {1, kMostSteps, true}, "tokens in a step, a multiple of -b times -t; -1 is one micro-batch"},
+    {"-d",  "--total-batch",    "N",      &O::total_batch,    {1, kMostSteps, true}, "tokens in a step over all ranks, a multiple of -b times -t times the ranks; -1 is one micro-batch each"},
     {"-x",  "--steps",          "N",      &O::steps,          {0, kMostSteps, true}, "optimizer steps; -1 is one epoch"},
+    {"",    "--optimizer",      "adamw|muon", &O::optimizer,  {}, "muon takes the blocks' matrices, and leaves the rest to AdamW"},
     {"-k",  "--schedule",       "cosine|linear|constant|wsd", &O::schedule, {}, "of the learning rate"},
     {"-l",  "--lr",             "X",      &O::learning_rate,  kReal, "peak learning rate"},
     {"-u",  "--warmup",         "N",      &O::warmup,         kCount, "warm-up steps"},
@@ -69,7 +71,7 @@ constexpr Flag kFlags[] = {
     {"",    "--save-precision", "auto|fp32|bf16", &O::save_precision, {}, "of model files; auto is the build's"},
     heading("Evaluation"),
     {"-v",  "--val-every",      "N",      &O::val_every,      kCount, "steps between validations; 0 is off"},
-    {"-m",  "--val-batches",    "N",      &O::val_batches,    {0, kMostSteps, true}, "batches in a validation; -1 is all"},
+    {"-m",  "--val-batches",    "N",      &O::val_batches,    {0, kMostSteps, true}, "batches a rank in a validation; -1 is all"},
     {"-s",  "--sample-every",   "N",      &O::sample_every,   kInterval, "steps between samples; 0 is off"},
     {"-g",  "--sample-length",  "N",      &O::sample_length,  kPositive, "tokens in a sample, counting the start token"},
     {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kSwitch, "also score HellaSwag"},
@@ -85,23 +87,27 @@ constexpr Flag kFlags[] = {
     {"",    "--keep-going",     "",       &O::keep_going,     {}, "do not stop at the end-of-text token"},
     {"",    "--logits",         "FILE",   &O::logits,         {}, "also write each draw's V logits there, as float32"},
     heading("Speed and memory"),
-    {"-r",  "--recompute",      "0|1|2|3", &O::recompute,     {0, 3}, "recompute in the backward pass: nothing, GELU, also LayerNorm, whole blocks"},
+    {"-r",  "--recompute",      "0|1|2|3", &O::recompute,     {0, 3}, "recompute in the backward pass: nothing, GELU, also LayerNorm, whole blocks; unset, the fastest that fits"},
     {"-w",  "--master-weights", "0|1",    &O::master_weights, kSwitch, "keep an FP32 copy of BF16 weights"},
     {"",    "--state",          "auto|full|lean", &O::state,  {}, "gradients and moments in FP32 (full) or BF16 (lean); auto is full if that can fit"},
     {"-f",  "--tf32",           "0|1",    &O::tf32,           kSwitch, "allow TF32 products in an FP32 build"},
-    {"-ge", "--gelu-fusion",    "0|1|2",  &O::gelu_fusion,    {0, 2, true}, "GELU inside the product: no, forward, both passes; -1 is no"},
+    {"-ge", "--gelu-fusion",    "0|1|2",  &O::gelu_fusion,    {0, 2, true}, "GELU inside the product: no, forward, both passes; -1 is whichever tuning finds faster"},
+    {"",    "--fp8",            "",       &O::fp8,            {}, "run the blocks' products in FP8, on compute capability 8.9 or later; --fp8=0 ends that on a resume"},
+    {"",    "--tune",           "on|off", &O::tune,           {}, "time the GPU's candidate kernels once, and keep the choice in a cache and in checkpoints"},
     {"",    "--attention",      "auto|own", &O::attention,    {}, "auto is cuDNN's kernel where it has one"},
     {"",    "--staging",        "auto|bulk|stream", &O::staging, {}, "weights reach the GPU in one copy, or through a small ring"},
     {"",    "--host-memory",    "GIB",    &O::host_memory,    kGibibytes, "host memory for staging and for a checkpoint's copy; 0 is half of what is available"},
     {"",    "--device-memory",  "GIB",    &O::device_memory,  kGibibytes, "plan for this much device memory; 0 is what is free"},
-    heading("Processes (this version runs one)"),
-    {"-z",  "--zero-stage",     "0|1|2",  &O::zero_stage,     {0, 2}, "ZeRO stage; all are the same in one process"},
-    {"-pn", "--processes",      "N",      &O::processes,      kPositive, "more than 1 is refused"},
+    heading("Ranks (mpirun, srun and torchrun --no-python are recognised, and need no flag)"),
+    {"",    "--gpus",           "N",      &O::gpus,           {1, 1024}, "start this many ranks on this host"},
+    {"-z",  "--zero-stage",     "0|1|2",  &O::zero_stage,     {0, 2}, "each rank keeps: everything; its share of the optimizer's state; of the gradients too"},
+    {"",    "--timeout",        "SECONDS", &O::timeout,       {1, 1e6}, "end the job when a rank has waited this long for another"},
+    {"-pn", "--processes",      "N",      &O::processes,      {1, kMostRanks}, "ranks in all, when they are started by hand"},
     {"-pr", "--rank",           "N",      &O::rank,           kCount, "of this process"},
-    {"-pg", "--gpus-per-node",  "N",      &O::gpus_per_node,  kPositive, "unused in one process"},
-    {"-pi", "--rendezvous",     "mpi|tcp|fs", &O::rendezvous, {}, "unused in one process; also -pm"},
-    {"-pf", "--rendezvous-folder", "DIR", &O::rendezvous_folder, {}, "unused in one process; also -pp"},
-    {"-ps", "--rendezvous-address", "IP", &O::rendezvous_address, {}, "unused in one process"},
+    {"-pg", "--gpus-per-node",  "N",      &O::gpus_per_node,  kPositive, "a rank takes the GPU of its number modulo this"},
+    {"-pi", "--rendezvous",     "mpi|tcp|fs", &O::rendezvous, {}, "how the ranks meet; without MPI, mpi falls back on -pf, -ps or -o; also -pm"},
+    {"-pf", "--rendezvous-folder", "DIR", &O::rendezvous_folder, {}, "that all ranks share; unset, -o; also -pp"},
+    {"-ps", "--rendezvous-address", "HOST[:PORT]", &O::rendezvous_address, {}, "where rank 0 listens; the port is 12345 unless given"},
     heading("Other"),
     {"",    "--dry-run",        "",       &O::dry_run,        {}, "check the inputs and print the memory plan; needs no GPU with --device-memory"},
     {"",    "--init-only",      "",       &O::init_only,      {}, "build the weights, print the times, and save them if -o is given"},
@@ -113,20 +119,14 @@ constexpr Flag kFlags[] = {
 // llm.c's usage text gives these spellings, and its parser the others.
 constexpr std::pair<const char*, const char*> kAliases[] = {{"-pm", "-pi"}, {"-pp", "-pf"}};
 
-// These are not recorded in a checkpoint.
-constexpr std::string_view kLaunchFlags[] = {"--model",
-                                             "--tokenizer",
-                                             "--output",
-                                             "--resume",
-                                             "--staging",
-                                             "--host-memory",
-                                             "--device-memory",
-                                             "--processes",
-                                             "--rank",
-                                             "--gpus-per-node",
-                                             "--rendezvous",
-                                             "--rendezvous-folder",
-                                             "--rendezvous-address"};
+// These are not recorded in a checkpoint, and nor are the switches that make the program do something else.
+constexpr std::string_view kLaunchFlags =
+    " --model --tokenizer --output --resume --staging --host-memory --device-memory --gpus --timeout --processes"
+    " --rank --gpus-per-node --rendezvous --rendezvous-folder --rendezvous-address ";
+constexpr std::string_view kRecordedSwitches = " --fp8 ";
+
+constexpr std::string_view kPaths = " --train-data --val-data --hellaswag-data ",
+                           kAlsoShared = " --resume --init-only ";
 
 // Training takes every flag but those that only a subcommand lists.
 constexpr std::string_view kEverywhere =
@@ -139,18 +139,20 @@ constexpr std::string_view
     kEvalOnly = " --json ";
 constexpr const char* kCommandNames[] = {"training", "generate", "eval"};
 
+bool is_among(const Flag& flag, std::string_view names) {
+    return names.find(strprintf(" %s ", flag.long_name)) != std::string::npos;
+}
+
 bool applies_to(const Flag& flag, Command command) {
-    const auto in = [&](std::string_view list) {
-        return list.find(strprintf(" %s ", flag.long_name)) != std::string::npos;
-    };
+    const auto in = [&](std::string_view names) { return is_among(flag, names); };
     if (command == Command::Generate) return in(kEverywhere) || in(kGenerateToo) || in(kGenerateOnly);
     if (command == Command::Eval) return in(kEverywhere) || in(kEvalToo) || in(kEvalOnly);
     return !in(kGenerateOnly) && !in(kEvalOnly);
 }
 
 bool describes_run(const Flag& flag) {
-    return !std::holds_alternative<bool O::*>(flag.field) &&
-           !std::count(std::begin(kLaunchFlags), std::end(kLaunchFlags), flag.long_name);
+    return std::holds_alternative<bool O::*>(flag.field) ? is_among(flag, kRecordedSwitches)
+                                                         : !is_among(flag, kLaunchFlags);
 }
 
 void copy_field(Options& to, const Options& from, const Flag& flag) {
@@ -238,6 +240,11 @@ double parse_number(const Flag& flag, const std::string& text, bool whole) {
     const bool is_number = !text.empty() && text.find_first_not_of("0123456789+-.eE") == std::string::npos && *end == 0;
     const Range& r = flag.range;
     const bool in_range = (value >= r.least && value <= r.most) || (r.automatic && value == -1);
+    if (flag.field == Field(&O::zero_stage) && is_number && value == 3) {
+        fail_usage(
+            "-z (--zero-stage) is '3': -z 3 would shard the weights too, which this trainer does not do; use -z 2, and "
+            "--state lean if that is too large");
+    }
     if (is_number && in_range && (!whole || value == std::floor(value))) return value;
     fail_usage("%s is '%s', and must be %s from %.10g to %.10g%s", names_of(flag).c_str(), text.c_str(),
                whole ? "a whole number" : "a number", r.least, r.most, r.automatic ? ", or -1" : "");
@@ -260,6 +267,10 @@ void assign(Options& options, const Flag& flag, const std::string& text) {
         options.** whole = int64_t(parse_number(flag, text, true));
     } else if (const auto* real = std::get_if<double O::*>(&flag.field)) {
         options.** real = parse_number(flag, text, false);
+    } else if (const auto* on = std::get_if<bool O::*>(&flag.field)) {
+        if (text != "0" && text != "1")
+            fail_usage("%s is '%s'; write it alone, or as %s=0", flag.long_name, text.c_str(), flag.long_name);
+        options.** on = text == "1";
     } else {
         options.*std::get<std::string O::*>(flag.field) = parse_word(flag, text);
     }
@@ -270,7 +281,7 @@ std::string value_text(const Options& options, const Flag& flag) {
     if (const auto* whole = std::get_if<int64_t O::*>(&flag.field)) return std::to_string(options.**whole);
     if (const auto* real = std::get_if<double O::*>(&flag.field)) return exact_text(options.**real);
     if (const auto* word = std::get_if<std::string O::*>(&flag.field)) return options.**word;
-    return "";
+    return options.*std::get<bool O::*>(flag.field) ? "1" : "0";
 }
 
 // Continues `line` with the words of `text`, in a column from `indent` to `width`.
@@ -308,11 +319,11 @@ Options parse_options(const std::vector<std::string>& arguments) {
                        kCommandNames[int(options.command)]);
         }
 
-        if (const auto* on = std::get_if<bool O::*>(&flag->field)) {
-            if (equals != std::string::npos) fail_usage("%s takes no value; write it alone", flag->long_name);
-            options.** on = true;
-            options.given.insert(flag->long_name);
+        const bool is_switch = std::holds_alternative<bool O::*>(flag->field);
+        if (is_switch && equals == std::string::npos) {
+            assign(options, *flag, "1");
         } else if (equals != std::string::npos) {
+            if (is_switch && !describes_run(*flag)) fail_usage("%s takes no value; write it alone", flag->long_name);
             assign(options, *flag, argument.substr(equals + 1));
         } else if (value_follows) {
             assign(options, *flag, arguments[++i]);
@@ -330,6 +341,17 @@ std::vector<std::string> run_settings(const Options& options) {
             settings.push_back(flag.long_name + ("=" + value_text(options, flag)));
     }
     return settings;
+}
+
+std::vector<std::string> flags_that_ranks_share(const Options& options) {
+    std::vector<std::string> flags{options.output.empty() ? "no -o" : "-o"};
+    for (const Flag& flag : kFlags) {
+        if (is_heading(flag) || !(describes_run(flag) || is_among(flag, kAlsoShared)) || is_among(flag, kPaths))
+            continue;
+        flags.push_back(options.has(flag.long_name) ? names_of(flag) + " " + value_text(options, flag)
+                                                    : "no " + names_of(flag));
+    }
+    return flags;
 }
 
 Options overlay(Options recorded, const Options& given) {
@@ -370,7 +392,7 @@ std::string help_text(const std::string& program, Command command) {
         if (is_heading(flag)) pending_heading = strprintf("\n%s\n", flag.help);
         if (is_heading(flag) || !applies_to(flag, command)) continue;
         text += std::exchange(pending_heading, "");
-        const std::string standard = value_text(Options(), flag);
+        const std::string standard = *flag.value ? value_text(Options(), flag) : "";
         text += wrap(strprintf("  %-4s%s %s", flag.short_name, flag.long_name, flag.value),
                      flag.help + (standard.empty() ? "" : " [" + standard + "]"), kIndent, kWidth);
     }

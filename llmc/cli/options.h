@@ -27,7 +27,7 @@ struct Options {
     std::string save_precision = "auto";
 
     int64_t batch = 4, seq_len = 1024, total_batch = -1, steps = -1;
-    std::string schedule = "cosine";
+    std::string schedule = "cosine", optimizer = "adamw";
     double learning_rate = 3e-4, final_fraction = 1, weight_decay = 0, skip_loss = 0, skip_grad = 0;
     int64_t warmup = 0, overfit = 0;
 
@@ -41,10 +41,12 @@ struct Options {
     bool keep_going = false, json = false;
 
     int64_t tf32 = 1, master_weights = 1, gelu_fusion = -1, recompute = 1;
-    std::string state = "auto", attention = "auto", staging = "auto";
+    std::string state = "auto", attention = "auto", staging = "auto", tune = "on";
+    bool fp8 = false;
     double host_memory = 0, device_memory = 0;
 
-    int64_t zero_stage = 0, processes = 1, rank = 0, gpus_per_node = 8;
+    int64_t zero_stage = 0, processes = 1, rank = 0, gpus_per_node = 8, gpus = 1;
+    double timeout = 600;
     std::string rendezvous = "mpi", rendezvous_folder, rendezvous_address;
 
     bool dry_run = false, init_only = false, help = false, version = false;
@@ -65,6 +67,9 @@ T meaning_of(const std::string& word, std::initializer_list<std::pair<const char
 
 // The given flags that describe the run, not this machine or this launch, as arguments.
 std::vector<std::string> run_settings(const Options& options);
+
+// Every flag that must be the same on all ranks, with its value. Paths may differ from host to host.
+std::vector<std::string> flags_that_ranks_share(const Options& options);
 
 // `recorded`, with the flags that `given` has in their place. Reports each setting of the run that changes.
 Options overlay(Options recorded, const Options& given);

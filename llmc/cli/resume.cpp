@@ -43,44 +43,65 @@ void name_partial_checkpoints(const RunFolder& folder, const RunFolder::Contents
     }
 }
 
+// If rank 0 can open it, it is good. A rank that cannot is misconfigured, which must not cost the checkpoint.
+std::optional<Checkpoint> open_on_every_rank(Team& team, const RunFolder& folder, int64_t step, std::string& damage) {
+    std::optional<Checkpoint> checkpoint;
+    try {
+        if (team.leads()) checkpoint.emplace(folder, step);
+    } catch (const NewerFormat&) {
+        throw;
+    } catch (const Error& error) {
+        damage = error.what();
+    }
+    damage = team.from_leader(damage);
+    try {
+        if (damage.empty() && !checkpoint) checkpoint.emplace(folder, step);
+    } catch (const Error& error) {
+        fail("%s; rank 0 can read this checkpoint, so check that -o is a folder that all ranks share", error.what());
+    }
+    return checkpoint;
+}
+
 }  // namespace
 
-void with_job(const Options& flags, DType precision, const std::function<void(Job&)>& attempt) {
+void with_job(const Options& flags, DType precision, const Seat& seat, const std::function<void(Job&)>& attempt) {
     if (flags.resume && flags.output.empty()) fail_usage("-y 1 needs -o DIR, the folder of the run to go on with");
     if (flags.resume && flags.init_only)
         fail_usage("--init-only starts a model, and -y 1 goes on with one; leave one of them out");
     std::optional<RunFolder> folder;
     if (!flags.output.empty()) folder.emplace(flags.output);
 
-    if (flags.resume && exists(flags.output)) {
-        if (!flags.dry_run) folder->lock();
-        const RunFolder::Contents contents = folder->contents();
+    Team& team = seat.team;
+    if (flags.resume) {
+        RunFolder::Contents contents;
+        if (team.leads() && exists(flags.output)) {
+            if (!flags.dry_run) folder->lock();
+            contents = folder->contents();
+        }
+        contents.complete = values_in<int64_t>(team.from_leader(bytes_of(contents.complete)));
         name_partial_checkpoints(*folder, contents);
         std::vector<int64_t> damaged;
-        const auto pass_over = [&](int64_t step, const Error& error) {
-            notice("passing over the checkpoint of step %ld: %s", step, error.what());
+        const auto pass_over = [&](int64_t step, const std::string& damage) {
+            notice("passing over the checkpoint of step %ld: %s", step, damage.c_str());
             damaged.push_back(step);
         };
         for (auto step = contents.complete.rbegin(); step != contents.complete.rend(); ++step) {
-            std::optional<Checkpoint> checkpoint;
-            try {
-                checkpoint.emplace(*folder, *step);
-            } catch (const NewerFormat&) {
-                throw;
-            } catch (const Error& error) {
-                pass_over(*step, error);
+            std::string damage;
+            const std::optional<Checkpoint> checkpoint = open_on_every_rank(team, *folder, *step, damage);
+            if (!checkpoint) {
+                pass_over(*step, damage);
                 continue;
             }
             notice("resuming from step %ld of '%s'%s", *step, flags.output.c_str(),
                    flags.has("--model") ? "; -e is not used" : "");
-            Job job(resumed_options(flags, checkpoint->state.record), precision, &*folder, &*checkpoint);
+            Job job(resumed_options(flags, checkpoint->state.record), precision, seat, &*folder, &*checkpoint);
             job.passed_over = damaged;
             std::copy_if(contents.unmarked.begin(), contents.unmarked.end(), std::back_inserter(job.passed_over),
                          [&](int64_t other) { return other > *step; });
             try {
                 return attempt(job);
             } catch (const DamagedFile& error) {
-                pass_over(*step, error);
+                pass_over(*step, error.what());
             }
         }
         require_nothing_to_lose(*folder, contents);
@@ -89,7 +110,7 @@ void with_job(const Options& flags, DType precision, const std::function<void(Jo
         fail("-y 1: '%s' holds no checkpoint; check the folder's name, or give -e and -i to start a run there",
              flags.output.c_str());
     }
-    Job job(flags, precision, folder ? &*folder : nullptr, nullptr);
+    Job job(flags, precision, seat, folder ? &*folder : nullptr, nullptr);
     attempt(job);
 }
 
@@ -120,7 +141,7 @@ std::vector<std::string> settings_to_record(const Job& job, int64_t steps) {
     settled.seq_len = job.shape.T;
     settled.total_batch = job.tokens_per_step;
     settled.steps = steps;
-    settled.given.insert({"--train-data", "--batch", "--seq-len", "--total-batch", "--steps"});
+    settled.given.insert({"--train-data", "--seq-len", "--total-batch", "--steps"});
     if (job.shape.state.is_lean()) {
         settled.state = "lean";
         settled.given.insert("--state");
@@ -128,16 +149,24 @@ std::vector<std::string> settings_to_record(const Job& job, int64_t steps) {
     return run_settings(settled);
 }
 
-DataOrder choose_data_order(const Job& job, Corpus& corpus) {
-    DataOrder order{job.shape.B, job.shape.T, 1, job.options.seed, !job.options.overfit, job.tokens_per_step, 0};
-    if (!job.resumed || job.resumed->state.from_llmc()) return order;
+DataOrder choose_data_order(const Job& job, Corpus& corpus, std::vector<uint64_t>& fingerprints) {
+    // The order is that of -b as it was given, or of its default, as far as a step has the rows for that.
+    const int64_t rows = job.tokens_per_step / job.shape.T, ranks = std::min(job.starting_ranks(), rows);
+    DataOrder order{std::min(job.options.batch, rows / ranks),
+                    job.shape.T,
+                    ranks,
+                    job.options.seed,
+                    !job.options.overfit,
+                    job.tokens_per_step,
+                    0};
+    if (!job.resumed || job.resumed->state.from_llmc) return order;
 
     const RunRecord& record = job.resumed->state.record;
     const DataOrder& old = record.order;
     const char* change = nullptr;
     if (old.T != order.T || old.tokens_per_step != order.tokens_per_step) change = "-t or -d";
     if (old.shuffle != order.shuffle || parse_options(record.settings).seed != order.seed) change = "-a or --seed";
-    if (!corpus.arrange_as(record.shards)) change = "the training data";
+    if (!corpus.arrange_as(record.shards, fingerprints)) change = "the training data";
     if (!change) return old;
 
     notice("%s changed, so a new data order begins at step %ld; the optimizer's state is kept", change, record.step);
@@ -151,8 +180,10 @@ bool nothing_left_to_do(const Job& job, int64_t steps) {
     const RunRecord& record = job.resumed->state.record;
     if (record.step < steps || (record.step == steps && !record.evaluated)) return false;
     if (record.guard.non_finite_steps > 0) return false;
-    job.resumed->verify();
-    if (job.passed_over.empty()) job.folder->prune(job.retention);
+    job.team.together<DamagedFile>([&] {
+        if (job.team.leads()) job.resumed->verify();
+    });
+    if (job.passed_over.empty() && job.team.leads()) job.folder->prune(job.retention);
     notice("the run is finished: it is at step %ld of %ld; a larger -x extends it", record.step, steps);
     return true;
 }

@@ -8,7 +8,7 @@ namespace llmc {
 
 // Calls `attempt` with a job: a fresh one, or one that resumes from the newest checkpoint. If that proves
 // damaged, now or while `attempt` loads it, the one before is tried. If none is good, that is an error.
-void with_job(const Options& flags, DType precision, const std::function<void(Job&)>& attempt);
+void with_job(const Options& flags, DType precision, const Seat& seat, const std::function<void(Job&)>& attempt);
 
 // The record's settings under the flags that were given. Reports each one that changes.
 Options resumed_options(const Options& flags, const RunRecord& record);
@@ -17,8 +17,8 @@ Options resumed_options(const Options& flags, const RunRecord& record);
 std::vector<std::string> settings_to_record(const Job& job, int64_t steps);
 
 // The checkpoint's data order if the data and the step are as they were; else a new one, with a notice.
-// Puts the corpus's shards in the order's numbering.
-DataOrder choose_data_order(const Job& job, Corpus& corpus);
+// Puts the corpus's shards, and their fingerprints, in the order's numbering.
+DataOrder choose_data_order(const Job& job, Corpus& corpus, std::vector<uint64_t>& fingerprints);
 
 // True, with a notice, if the checkpoint is good and already at the last of `steps`; -1 is not known yet.
 bool nothing_left_to_do(const Job& job, int64_t steps);

@@ -104,9 +104,11 @@ void Ops::attention(const AttentionActivations& a) {
     });
 }
 
-void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a) {
+void Ops::attention_backward(MeasuredOut dqkv, const Grad<1>& dbias, In<2> dy, const AttentionActivations& a,
+                             Out<2> /*spare*/) {
     const auto s = AttentionShape::of(a);
     parallel_for(s.B * s.H, [&](int64_t index) { head_backward(dqkv.data, dy.data, a.qkv.data, Head(a, s, index)); });
+    add_column_sums(dbias, dqkv);
 }
 
 }  // namespace llmc

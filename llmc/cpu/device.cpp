@@ -4,6 +4,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "llmc/base/error.h"
 #include "llmc/base/file.h"
 #include "llmc/base/host.h"
 #include "llmc/base/parallel.h"
@@ -28,13 +29,18 @@ struct Device::State {
 
 bool Device::is_host() { return true; }
 
-Device::Device() : state_(std::make_unique<State>()) {}
+Device::Device(int64_t /*local_rank*/) : state_(std::make_unique<State>()) {}
 Device::~Device() = default;
 
 const std::string& Device::name() const { return state_->name; }
 int64_t Device::capacity_bytes() const { return available_host_memory(); }
 int64_t Device::free_bytes() { return available_host_memory(); }
 bool Device::shares_host_memory() const { return true; }
+void Device::require_fp8() const {
+    fail(
+        "--fp8 needs a GPU of compute capability 8.9 or later, and this is the CPU build; use ./train_gpt2cu, or "
+        "--fp8=0");
+}
 std::string Device::telemetry() { return ""; }
 
 std::byte* Device::allocate(int64_t bytes, const char* what) { return allocate_host(bytes, what).release(); }
@@ -66,5 +72,8 @@ CopyLane::~CopyLane() = default;
 void CopyLane::upload(void* to, const void* host, int64_t bytes) { memcpy(to, host, bytes); }
 void CopyLane::download(void* host, const void* from, int64_t bytes) { memcpy(host, from, bytes); }
 void CopyLane::wait() {}
+
+ProfiledRange::ProfiledRange(const char* /*name*/) {}
+ProfiledRange::~ProfiledRange() = default;
 
 }  // namespace llmc

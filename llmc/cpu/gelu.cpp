@@ -15,7 +15,7 @@ LLMC_VECTORIZED void gelu_backward_row(float* grad, const float* x, int64_t coun
     for (int64_t i = 0; i < count; i++) grad[i] *= gelu_slope(x[i], gate(x[i]));
 }
 
-void Ops::gelu(Out<2> y, In<2> x) {
+void Ops::gelu(MeasuredOut y, In<2> x) {
     parallel_ranges(x.size(), kTaskElements,
                     [&](int64_t begin, int64_t end) { gelu_row(y.data + begin, x.data + begin, end - begin); });
 }

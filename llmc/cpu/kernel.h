@@ -11,7 +11,9 @@ namespace llmc {
 
 static_assert(std::is_same_v<floatX, float>, "the CPU back end computes and stores in FP32");
 
-struct Ops::State {};
+struct Ops::State {
+    DeviceBuffer muon_memory;
+};
 
 inline float* floats(const Array& array) { return reinterpret_cast<float*>(array.data); }
 
@@ -86,6 +88,8 @@ struct Operand {
 void sgemm(float* c, int64_t c_stride, Operand a, Operand b, int64_t m, int64_t n, int64_t k, float alpha, float beta);
 
 void add_row(float* sum, const float* row, int64_t count);
+void add_to_gradient(const Grad<1>& total, int64_t first, const float* values, int64_t count);
+void add_column_sums(const Grad<1>& total, In<2> values);
 void gelu_row(float* y, const float* x, int64_t count);
 void gelu_backward_row(float* grad, const float* x, int64_t count);  // grad *= GELU'(x)
 

@@ -38,8 +38,18 @@ LLMC_VECTORIZED void add_parameter_gradients(const Norm<Grad>& dw, In<2> dy, con
             dbias[c] += g[c];
         }
     }
-    add_row(floats(dw.gain) + begin, dgain, end - begin);
-    add_row(floats(dw.bias) + begin, dbias, end - begin);
+    add_to_gradient(dw.gain, begin, dgain, end - begin);
+    add_to_gradient(dw.bias, begin, dbias, end - begin);
+}
+
+void backward(Out<2> dx, bool adds, const Norm<Grad>& dw, In<2> dy, const NormActivations& a, const Norm<In>& w) {
+    const int64_t C = dx.shape[1];
+    for_each_row(dx.shape[0], C, [&](int64_t n) {
+        if (!adds) std::fill_n(dx.data + n * C, C, 0.F);
+        add_input_gradient(dx.data + n * C, dy.data + n * C, a, w.gain.data, n);
+    });
+    parallel_ranges(C, kTaskColumns,
+                    [&](int64_t begin, int64_t end) { add_parameter_gradients(dw, dy, a, begin, end); });
 }
 
 }  // namespace
@@ -57,12 +67,15 @@ void Ops::add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, 
     });
 }
 
-void Ops::layernorm_backward(Out<2> dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a, const Norm<In>& w) {
-    const int64_t C = dx.shape[1];
-    for_each_row(dx.shape[0], C,
-                 [&](int64_t n) { add_input_gradient(dx.data + n * C, dy.data + n * C, a, w.gain.data, n); });
-    parallel_ranges(C, kTaskColumns,
-                    [&](int64_t begin, int64_t end) { add_parameter_gradients(dw, dy, a, begin, end); });
+void Ops::layernorm_backward(MeasuredOut dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a,
+                             const Norm<In>& w) {
+    backward(dx, false, dw, dy, a, w);
+}
+
+void Ops::branch_layernorm_backward(MeasuredOut dx, const Grad<1>& dbranch_bias, const Norm<Grad>& dw, In<2> dy,
+                                    const NormActivations& a, const Norm<In>& w) {
+    add_column_sums(dbranch_bias, dx);
+    backward(dx, true, dw, dy, a, w);
 }
 
 }  // namespace llmc

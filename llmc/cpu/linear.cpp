@@ -72,36 +72,32 @@ void forward(Out<2> y, In<2> x, const Linear<In>& w, Finish finish) {
 }
 
 template <class Finish>
-void backward(Out<2> dx, const Linear<Grad>& dw, In<2> dy, In<2> x, const Linear<In>& w, Finish finish) {
+void backward(Out<2> dx, const Grad<2>& dw, In<2> dy, In<2> x, In<2> w, Finish finish) {
     const int64_t N = x.shape[0], I = x.shape[1], O = dy.shape[1];
-    product({floats(dw.weight), {O, I}}, {dy.data, O, true}, {x.data, I}, N, 1, leave_as_is);
-    product(dx, {dy.data, O}, {w.weight.data, I}, O, 0, finish);
-    if (!dw.bias.data) return;
-    parallel_ranges(O, kTaskColumns, [&](int64_t begin, int64_t end) {
-        float sum[kTaskColumns] = {};
-        for (int64_t n = 0; n < N; n++) add_row(sum, dy.data + n * O + begin, end - begin);
-        add_row(floats(dw.bias) + begin, sum, end - begin);
-    });
+    product({floats(dw), {O, I}}, {dy.data, O, true}, {x.data, I}, N, dw.begins ? 0 : 1, leave_as_is);
+    product(dx, {dy.data, O}, {w.data, I}, O, 0, finish);
 }
 
 }  // namespace
 
-void Ops::linear(Out<2> y, In<2> x, const Linear<In>& w) { forward(y, x, w, leave_as_is); }
+void Ops::linear(Out<2> y, MeasuredIn x, const Linear<In>& w) { forward(y, x, w, leave_as_is); }
 
-void Ops::linear_gelu(Out<2> y, Out<2> pre, In<2> x, const Linear<In>& w) {
+void Ops::linear_gelu(MeasuredOut y, Out<2> pre, MeasuredIn x, const Linear<In>& w) {
     forward(pre, x, w, [&](int64_t offset, int64_t /*column*/, int64_t count) {
         gelu_row(y.data + offset, pre.data + offset, count);
     });
 }
 
-void Ops::linear_backward(Out<2> dx, const Linear<Grad>& dw, In<2> dy, In<2> x, const Linear<In>& w) {
+void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, MeasuredIn dy, MeasuredIn x, In<2> w) {
     backward(dx, dw, dy, x, w, leave_as_is);
 }
 
-void Ops::gelu_linear_backward(Out<2> dpre, const Linear<Grad>& dw, In<2> dy, In<2> x, In<2> pre, const Linear<In>& w) {
+void Ops::gelu_linear_backward(MeasuredOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, MeasuredIn dy,
+                               MeasuredIn x, In<2> pre, In<2> w) {
     backward(dpre, dw, dy, x, w, [&](int64_t offset, int64_t /*column*/, int64_t count) {
         gelu_backward_row(dpre.data + offset, pre.data + offset, count);
     });
+    add_column_sums(dpre_bias, dpre);
 }
 
 }  // namespace llmc

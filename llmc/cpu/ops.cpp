@@ -9,9 +9,10 @@
 
 namespace llmc {
 
-int64_t Ops::workspace_bytes(const OpsConfig& /*config*/) { return 0; }
+int64_t Ops::workspace_bytes(const OpsConfig& config) { return config.muon_elements * size_of(kPrecision); }
 
-Ops::Ops(Device& /*device*/, const OpsConfig& /*config*/) {
+Ops::Ops(Device& device, const OpsConfig& config)
+    : state_(new State{DeviceBuffer(device, workspace_bytes(config), "Muon's workspace")}) {
     // Our threads each call the BLAS on a tile. Its OpenMP build notices that by itself.
     if (openblas_get_parallel() == OPENBLAS_THREAD) openblas_set_num_threads(1);
     if (strcmp(openblas_get_corename(), "Prescott") == 0 && widest_simd() != Simd::Portable) {
@@ -23,6 +24,10 @@ Ops::Ops(Device& /*device*/, const OpsConfig& /*config*/) {
 Ops::~Ops() = default;
 
 std::string Ops::describe() { return strprintf("OpenBLAS (%s kernels)", openblas_get_corename()); }
+
+bool Ops::tunes() { return false; }
+KernelChoices Ops::tune(const std::function<void()>& /*rehearse*/) { return {}; }
+void Ops::use(const KernelChoices& /*choices*/) {}
 
 void sgemm(float* c, int64_t c_stride, Operand a, Operand b, int64_t m, int64_t n, int64_t k, float alpha, float beta) {
     const auto op = [](Operand operand) { return operand.transposed ? CblasTrans : CblasNoTrans; };

@@ -186,6 +186,27 @@ Grid tile_grid(const AttentionShape& s, size_t shared_bytes) {
     return {s.B * s.H * ceil_div(s.T, kOwnRows), kTileThreads, shared_bytes};
 }
 
+void own_forward(const Ops::State& s, const AttentionActivations& a, const AttentionShape& shape) {
+    with_width(shape.D, [&](auto width) {
+        constexpr int kWidth = decltype(width)::value;
+        launch(s.stream, forward_kernel<kWidth>, tile_grid(shape, sizeof(SharedTiles<kWidth, 1>)), a.y.data, a.lse.data,
+               a.qkv.data, shape);
+    });
+}
+
+void own_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const AttentionActivations& a,
+                  const AttentionShape& shape) {
+    with_width(shape.D, [&](auto width) {
+        constexpr int kWidth = decltype(width)::value;
+        const Grid grid = tile_grid(shape, sizeof(SharedTiles<kWidth, 2>));
+        auto* deltas = s.scratch<float>();
+        launch(s.stream, query_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.y.data, a.lse.data,
+               a.qkv.data, shape);
+        launch(s.stream, key_value_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.lse.data, a.qkv.data,
+               shape);
+    });
+}
+
 // Both implementations keep the same y and lse, so ours can take over at any point.
 template <class Run>
 bool ran_on_cudnn(Ops::State& s, const AttentionShape& shape, bool backward, Run run) {
@@ -205,33 +226,22 @@ bool ran_on_cudnn(Ops::State& s, const AttentionShape& shape, bool backward, Run
 void Ops::attention(const AttentionActivations& a) {
     if (a.past > 0) return cached_attention(*state_, a);
     const auto shape = AttentionShape::of(a);
-    if (ran_on_cudnn(*state_, shape, false,
-                     [&](CudnnAttention& cudnn) { cudnn.forward(a.y.data, a.lse.data, a.qkv.data); })) {
-        return;
-    }
-    with_width(shape.D, [&](auto width) {
-        constexpr int kWidth = decltype(width)::value;
-        launch(state_->stream, forward_kernel<kWidth>, tile_grid(shape, sizeof(SharedTiles<kWidth, 1>)), a.y.data,
-               a.lse.data, a.qkv.data, shape);
-    });
+    const auto on_cudnn = [&](CudnnAttention& cudnn) {
+        cudnn.forward(a.y.data, a.lse.data, a.qkv.data, state_->scratch<void>());
+    };
+    if (!ran_on_cudnn(*state_, shape, false, on_cudnn)) own_forward(*state_, a, shape);
+    measure_peak(state_->stream, a.y);
 }
 
-void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a) {
+void Ops::attention_backward(MeasuredOut dqkv, const Grad<1>& dbias, In<2> dy, const AttentionActivations& a,
+                             Out<2> spare) {
     const auto shape = AttentionShape::of(a);
-    if (ran_on_cudnn(*state_, shape, true, [&](CudnnAttention& cudnn) {
-            cudnn.backward(dqkv.data, dy.data, a.y.data, a.lse.data, a.qkv.data);
-        })) {
-        return;
-    }
-    with_width(shape.D, [&](auto width) {
-        constexpr int kWidth = decltype(width)::value;
-        const Grid grid = tile_grid(shape, sizeof(SharedTiles<kWidth, 2>));
-        auto* deltas = state_->scratch<float>();
-        launch(state_->stream, query_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.y.data, a.lse.data,
-               a.qkv.data, shape);
-        launch(state_->stream, key_value_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.lse.data,
-               a.qkv.data, shape);
-    });
+    void* workspace = cudnn_borrows(state_->config) ? spare.data : state_->scratch<void>();
+    const auto on_cudnn = [&](CudnnAttention& cudnn) {
+        cudnn.backward(dqkv.data, dy.data, a.y.data, a.lse.data, a.qkv.data, workspace);
+    };
+    if (!ran_on_cudnn(*state_, shape, true, on_cudnn)) own_backward(*state_, dqkv, dy, a, shape);
+    add_column_sums(*state_, dbias, dqkv);
 }
 
 }  // namespace llmc

@@ -85,8 +85,7 @@ int64_t rows_within(Shape s, int64_t bytes) {
 
 class PlannedAttention final : public CudnnAttention {
 public:
-    PlannedAttention(Shape shape, cudaStream_t stream, void* workspace, int64_t workspace_bytes)
-        : shape_(shape), workspace_(workspace) {
+    PlannedAttention(Shape shape, cudaStream_t stream, int64_t forward_bytes, int64_t backward_bytes) : shape_(shape) {
         cudnnHandle_t handle = nullptr;
         cudnnStatus_t status = cudnnCreate(&handle);
         handle_.reset(handle);
@@ -94,12 +93,12 @@ public:
         if (status != CUDNN_STATUS_SUCCESS) {
             throw CudnnRefusal(std::string("cuDNN does not start: ") + cudnnGetErrorString(status));
         }
-        forward_ = fit(false, shape.B, workspace_bytes);
+        forward_ = fit(false, shape.B, forward_bytes);
         try {
             // The frontend starts cuDNN's workspace 4 B H T bytes in, unrounded. A misaligned access cannot be
             // recovered from.
             if (shape.T % 64 != 0) throw CudnnRefusal("cuDNN's backward pass is used when -t is a multiple of 64");
-            if (shape.backward) backward_ = fit(true, rows_within(shape, workspace_bytes), workspace_bytes);
+            if (shape.backward) backward_ = fit(true, rows_within(shape, backward_bytes), backward_bytes);
         } catch (const CudnnRefusal& refusal) {
             backward_refusal_ = refusal.what();
         }
@@ -107,18 +106,19 @@ public:
 
     const std::string& backward_refusal() const override { return backward_refusal_; }
 
-    void forward(void* y, float* lse, void* qkv) override {
-        for (int64_t b = 0; b < shape_.B; b += forward_.rows) execute(forward_, forward_pointers(y, lse, qkv, b));
+    void forward(void* y, float* lse, void* qkv, void* workspace) override {
+        for (int64_t b = 0; b < shape_.B; b += forward_.rows)
+            execute(forward_, forward_pointers(y, lse, qkv, b), workspace);
     }
 
-    void backward(void* dqkv, const void* dy, void* y, float* lse, void* qkv) override {
+    void backward(void* dqkv, const void* dy, void* y, float* lse, void* qkv, void* workspace) override {
         for (int64_t b = 0; b < shape_.B; b += backward_.rows) {
             Pointers pointers = forward_pointers(y, lse, qkv, b);
             pointers.insert({{DY, part(const_cast<void*>(dy), b, 1, 0)},
                              {DQ, part(dqkv, b, 3, 0)},
                              {DK, part(dqkv, b, 3, 1)},
                              {DV, part(dqkv, b, 3, 2)}});
-            execute(backward_, std::move(pointers));
+            execute(backward_, std::move(pointers), workspace);
         }
     }
 
@@ -154,12 +154,11 @@ private:
     }
 
     // By value: the frontend adds short-lived pointers of its own to the map, so no map may serve twice.
-    void execute(const Pass& pass, Pointers pointers) const {
-        check(pass.graph->execute(handle_.get(), pointers, workspace_), "cuDNN's plan does not run");
+    void execute(const Pass& pass, Pointers pointers, void* workspace) const {
+        check(pass.graph->execute(handle_.get(), pointers, workspace), "cuDNN's plan does not run");
     }
 
     Shape shape_;
-    void* workspace_;
     std::unique_ptr<cudnnContext, cudnnStatus_t (*)(cudnnHandle_t)> handle_{nullptr, cudnnDestroy};
     Pass forward_, backward_;
     std::string backward_refusal_;
@@ -173,9 +172,9 @@ int64_t CudnnAttention::workspace_allowance(Shape shape) {
     return workspace_estimate(shape);
 }
 
-std::unique_ptr<CudnnAttention> CudnnAttention::plan(Shape shape, cudaStream_t stream, void* workspace,
-                                                     int64_t workspace_bytes) {
-    return std::make_unique<PlannedAttention>(shape, stream, workspace, workspace_bytes);
+std::unique_ptr<CudnnAttention> CudnnAttention::plan(Shape shape, cudaStream_t stream, int64_t forward_bytes,
+                                                     int64_t backward_bytes) {
+    return std::make_unique<PlannedAttention>(shape, stream, forward_bytes, backward_bytes);
 }
 
 }  // namespace llmc

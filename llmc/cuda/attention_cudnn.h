@@ -24,12 +24,14 @@ public:
 
     // What the memory plan sets aside. If cuDNN asks for more, the batch runs in parts.
     static int64_t workspace_allowance(Shape shape);
-    static std::unique_ptr<CudnnAttention> plan(Shape shape, cudaStream_t stream, void* workspace,
-                                                int64_t workspace_bytes);
+
+    // For passes whose workspaces will have these sizes.
+    static std::unique_ptr<CudnnAttention> plan(Shape shape, cudaStream_t stream, int64_t forward_bytes,
+                                                int64_t backward_bytes);
 
     virtual ~CudnnAttention() = default;
-    virtual void forward(void* y, float* lse, void* qkv) = 0;
-    virtual void backward(void* dqkv, const void* dy, void* y, float* lse, void* qkv) = 0;
+    virtual void forward(void* y, float* lse, void* qkv, void* workspace) = 0;
+    virtual void backward(void* dqkv, const void* dy, void* y, float* lse, void* qkv, void* workspace) = 0;
 
     // Why there is no plan for the backward pass, or empty. The forward pass may have one all the same.
     virtual const std::string& backward_refusal() const = 0;

@@ -5,8 +5,8 @@ namespace llmc {
 
 int64_t CudnnAttention::workspace_allowance(Shape /*shape*/) { return 0; }
 
-std::unique_ptr<CudnnAttention> CudnnAttention::plan(Shape /*shape*/, cudaStream_t /*stream*/, void* /*workspace*/,
-                                                     int64_t /*workspace_bytes*/) {
+std::unique_ptr<CudnnAttention> CudnnAttention::plan(Shape /*shape*/, cudaStream_t /*stream*/,
+                                                     int64_t /*forward_bytes*/, int64_t /*backward_bytes*/) {
     throw CudnnRefusal("this build has no cuDNN; install cuDNN 9 and run make again");
 }
 

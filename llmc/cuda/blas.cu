@@ -1,9 +1,10 @@
 #include "llmc/cuda/blas.cuh"
 
-#include "llmc/ops.h"
-
 namespace llmc {
 namespace {
+
+// A kernel choice is a place in this list, so changing its length would change what checkpoints have pinned.
+constexpr int kCandidates = 6;
 
 void check_blas(cublasStatus_t status, const char* doing) {
     if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -11,12 +12,17 @@ void check_blas(cublasStatus_t status, const char* doing) {
          cublasLtGetStatusString(status));
 }
 
-cudaDataType_t cuda_type(DType dtype) { return dtype == DType::BF16 ? CUDA_R_16BF : CUDA_R_32F; }
+const char* type_name(cudaDataType_t type) {
+    if (type == CUDA_R_8F_E4M3) return "E4M3";
+    if (type == CUDA_R_8F_E5M2) return "E5M2";
+    return name_of(type == CUDA_R_16BF ? DType::BF16 : DType::FP32);
+}
 
-// The heuristic assumes 256 bytes unless it is told less.
+// The heuristic assumes 256 bytes unless it is told less. The later matrices of a batch are sure of 16 only.
 uint32_t common_alignment(const Gemm& g) {
-    const uintptr_t bits =
-        reinterpret_cast<uintptr_t>(g.a) | reinterpret_cast<uintptr_t>(g.b) | reinterpret_cast<uintptr_t>(g.d) | 256;
+    uintptr_t bits = g.batch > 1 ? 16 : 256;
+    for (const void* matrix : {g.a.data, g.b.data, g.c, static_cast<const void*>(g.d)})
+        bits |= reinterpret_cast<uintptr_t>(matrix);
     return uint32_t(bits & -bits);
 }
 
@@ -30,90 +36,124 @@ void set(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttribut
     check_blas(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value), "set a preference");
 }
 
+template <class T>
+void set(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t attribute, T value) {
+    check_blas(cublasLtMatrixLayoutSetAttribute(layout, attribute, &value, sizeof value), "describe a matrix");
+}
+
 void set_pointers(cublasLtMatmulDesc_t operation, const Gemm& g) {
     if (g.bias) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, g.bias);
     if (g.aux) set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, g.aux);
+    if (g.a.scale) set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, g.a.scale);
+    if (g.b.scale) set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, g.b.scale);
 }
 
-cublasLtMatrixLayout_t make_layout(DType dtype, int64_t rows, int64_t columns, bool transposed) {
-    if (transposed) std::swap(rows, columns);
+cublasLtMatrixLayout_t make_layout(const Factor& matrix, int64_t rows, int64_t columns, int32_t batch) {
+    if (matrix.transposed) std::swap(rows, columns);
     cublasLtMatrixLayout_t layout = nullptr;
-    check_blas(cublasLtMatrixLayoutCreate(&layout, cuda_type(dtype), rows, columns, rows), "describe a matrix");
+    check_blas(cublasLtMatrixLayoutCreate(&layout, matrix.type, rows, columns, rows), "describe a matrix");
+    if (batch == 1) return layout;
+    set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
+    set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, rows * columns);
     return layout;
 }
 
 }  // namespace
 
-Blas::Blas(cudaStream_t stream, void* workspace, size_t workspace_bytes, bool allow_tf32)
-    : stream_(stream), workspace_(workspace), workspace_bytes_(workspace_bytes), tf32_(allow_tf32) {
-    int major = 0;
-    check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0), "describe the GPU");
-    tf32_ = tf32_ && kPrecision == DType::FP32 && major >= 8;
+Blas::Blas(cudaStream_t stream, Tuner& tuner, const DeviceBuffer& workspace, bool allow_tf32)
+    : stream_(stream), tuner_(tuner), workspace_(workspace), tf32_(allow_tf32) {
     cublasLtHandle_t handle = nullptr;
     check_blas(cublasLtCreate(&handle), "start");
     handle_.reset(handle);
 }
 
-Blas::Plan Blas::make_plan(const Gemm& g) const {
-    Plan plan;
-    cublasLtMatmulDesc_t operation = nullptr;
-    check_blas(
-        cublasLtMatmulDescCreate(&operation, tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
-        "describe a product");
-    plan.operation.reset(operation);
-    set(operation, CUBLASLT_MATMUL_DESC_TRANSA, g.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(operation, CUBLASLT_MATMUL_DESC_TRANSB, g.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, g.epilogue);
-    if (g.aux) set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, g.m);
-    set_pointers(operation, g);  // the heuristic looks at them
-    plan.a.reset(make_layout(kPrecision, g.m, g.k, g.transpose_a));
-    plan.b.reset(make_layout(kPrecision, g.k, g.n, g.transpose_b));
-    plan.d.reset(make_layout(g.d_type, g.m, g.n, false));
-
+std::vector<cublasLtMatmulAlgo_t> Blas::find_candidates(const Plan& plan, uint32_t alignment) const {
     cublasLtMatmulPreference_t preference = nullptr;
     check_blas(cublasLtMatmulPreferenceCreate(&preference), "set a preference");
     const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> owner(preference);
-    set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes_});
+    set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(workspace_.bytes()));
     // The other split-K schemes keep partial sums in the output's type.
     set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     for (const auto attribute :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-        set(preference, attribute, common_alignment(g));
+        set(preference, attribute, alignment);
     }
+    cublasLtMatmulHeuristicResult_t results[kCandidates] = {};
+    int found = 0;
     const cublasStatus_t status =
-        cublasLtMatmulAlgoGetHeuristic(handle_.get(), operation, plan.a.get(), plan.b.get(), plan.d.get(), plan.d.get(),
-                                       preference, 1, &plan.choice, &plan.choices);
-    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_blas(status, "choose a kernel");
+        cublasLtMatmulAlgoGetHeuristic(handle_.get(), plan.operation.get(), plan.a.get(), plan.b.get(), plan.d.get(),
+                                       plan.d.get(), preference, kCandidates, results, &found);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return {};
+    check_blas(status, "choose a kernel");
+    std::vector<cublasLtMatmulAlgo_t> candidates;
+    for (int i = 0; i < found; i++) {
+        if (results[i].state == CUBLAS_STATUS_SUCCESS) candidates.push_back(results[i].algo);
+    }
+    return candidates;
+}
+
+Blas::Plan Blas::make_plan(const Gemm& g) const {
+    Plan plan;
+    plan.name = strprintf("%d products %ldx%ldx%ld %s%s %s%s to %s epilogue %d aligned %u", g.batch, g.m, g.n, g.k,
+                          type_name(g.a.type), g.a.transposed ? "'" : "", type_name(g.b.type),
+                          g.b.transposed ? "'" : "", name_of(g.d_type), int(g.epilogue), common_alignment(g));
+    cublasLtMatmulDesc_t operation = nullptr;
+    check_blas(
+        cublasLtMatmulDescCreate(&operation, tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
+        "describe a product");
+    plan.operation.reset(operation);
+    set(operation, CUBLASLT_MATMUL_DESC_TRANSA, g.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(operation, CUBLASLT_MATMUL_DESC_TRANSB, g.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, g.epilogue);
+    if (g.aux) set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, g.m);
+    if (g.fast_accumulation) set(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+    set_pointers(operation, g);  // the heuristic looks at them
+    plan.a.reset(make_layout(g.a, g.m, g.k, g.batch));
+    plan.b.reset(make_layout(g.b, g.k, g.n, g.batch));
+    plan.d.reset(make_layout({g.d, false, cuda_type(g.d_type)}, g.m, g.n, g.batch));
+    plan.candidates = find_candidates(plan, common_alignment(g));
     return plan;
 }
 
-bool Blas::try_run(const Gemm& g) {
-    const std::array<int64_t, 9> key{g.transpose_a, g.transpose_b,      g.m, g.n, g.k, int64_t(g.d_type), g.accumulate,
-                                     g.epilogue,    common_alignment(g)};
-    auto found = plans_.find(key);
-    if (found == plans_.end()) found = plans_.emplace(key, make_plan(g)).first;
-    const Plan& plan = found->second;
-    if (plan.choices == 0) return false;
-    set_pointers(plan.operation.get(), g);
-    const float alpha = 1, beta = g.accumulate ? 1 : 0;
-    check_blas(
-        cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, g.a, plan.a.get(), g.b, plan.b.get(), &beta, g.d,
-                       plan.d.get(), g.d, plan.d.get(), &plan.choice.algo, workspace_, workspace_bytes_, stream_),
-        "run a product");
-    return true;
+const Blas::Plan& Blas::plan_for(const Gemm& g) {
+    const std::array<int64_t, 12> key{g.m,
+                                      g.n,
+                                      g.k,
+                                      g.a.transposed,
+                                      g.b.transposed,
+                                      g.a.type,
+                                      g.b.type,
+                                      int64_t(g.d_type),
+                                      g.batch,
+                                      g.epilogue,
+                                      g.fast_accumulation,
+                                      common_alignment(g)};
+    const auto found = plans_.find(key);
+    return found != plans_.end() ? found->second : plans_.emplace(key, make_plan(g)).first->second;
 }
 
 void Blas::run(const Gemm& g) {
-    if (try_run(g)) return;
-    fail(
-        "cuBLASLt has no %s kernel for a product of %ld x %ld x %ld on this GPU; try another -b or -t, or a newer CUDA",
-        name_of(kPrecision), g.m, g.n, g.k);
+    const Plan& plan = plan_for(g);
+    if (plan.candidates.empty()) {
+        fail(
+            "cuBLASLt has no %s kernel for a product of %ld x %ld x %ld on this GPU; try another -b or -t, or a newer "
+            "CUDA",
+            type_name(g.a.type), g.m, g.n, g.k);
+    }
+    set_pointers(plan.operation.get(), g);
+    tuner_.run(plan.name, int(plan.candidates.size()), [&](int index) {
+        check_blas(cublasLtMatmul(handle_.get(), plan.operation.get(), &g.alpha, g.a.data, plan.a.get(), g.b.data,
+                                  plan.b.get(), &g.beta, g.c, plan.d.get(), g.d, plan.d.get(), &plan.candidates[index],
+                                  workspace_.data(), workspace_.bytes(), stream_),
+                   "run a product");
+    });
 }
 
 std::string Blas::describe() const {
     const size_t version = cublasLtGetVersion();
-    return strprintf("cuBLASLt %zu.%zu%s", version / 10000, version / 100 % 100, tf32_ ? " with TF32" : "");
+    return strprintf("cuBLASLt %zu.%zu.%zu%s", version / 10000, version / 100 % 100, version % 100,
+                     tf32_ ? " with TF32" : "");
 }
 
 }  // namespace llmc

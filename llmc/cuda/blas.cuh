@@ -5,31 +5,41 @@
 #include <array>
 #include <map>
 #include <string>
+#include <vector>
 
-#include "llmc/base/numeric.h"
-#include "llmc/cuda/runtime.cuh"
+#include "llmc/cuda/tuner.cuh"
 
 namespace llmc {
 
-// In cuBLASLt's column-major terms: d (m, n) = epilogue(op(a) op(b)), or d += that. a and b are floatX.
+constexpr cudaDataType_t cuda_type(DType dtype) { return dtype == DType::BF16 ? CUDA_R_16BF : CUDA_R_32F; }
+
+struct Factor {
+    const void* data;
+    bool transposed = false;
+    cudaDataType_t type = cuda_type(kPrecision);
+    const float* scale = nullptr;  // on the device; what FP8 values are to be multiplied by
+};
+
+// In cuBLASLt's column-major terms: d (m, n) = epilogue(alpha op(a) op(b) + beta c).
 struct Gemm {
-    bool transpose_a, transpose_b;
     int64_t m, n, k;
-    const void *a, *b;
+    Factor a, b;
     void* d;
-    DType d_type;
-    bool accumulate = false;
+    DType d_type = kPrecision;
+    float alpha = 1, beta = 0;
+    const void* c = d;
+    int32_t batch = 1;  // this many of each matrix lie one behind the other
     cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-    const void* bias = nullptr;  // (m)
-    const void* aux = nullptr;   // (m, n): GELU's input, which one epilogue writes and another reads
+    const void* bias = nullptr;      // (m)
+    const void* aux = nullptr;       // (m, n): GELU's input, which one epilogue writes and another reads
+    bool fast_accumulation = false;  // FP8 sums skip their periodic promotion to full FP32
 };
 
 class Blas {
 public:
-    Blas(cudaStream_t stream, void* workspace, size_t workspace_bytes, bool allow_tf32);
+    Blas(cudaStream_t stream, Tuner& tuner, const DeviceBuffer& workspace, bool allow_tf32);
 
-    // False if the library has no kernel for it.
-    bool try_run(const Gemm& gemm);
+    bool has_kernel(const Gemm& gemm) { return !plan_for(gemm).candidates.empty(); }
     void run(const Gemm& gemm);
 
     std::string describe() const;
@@ -37,19 +47,21 @@ public:
 private:
     using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
     struct Plan {
+        std::string name;
         Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
         Layout a, b, d;
-        cublasLtMatmulHeuristicResult_t choice{};
-        int choices = 0;
+        std::vector<cublasLtMatmulAlgo_t> candidates;  // in the heuristic's order
     };
+    const Plan& plan_for(const Gemm& gemm);
     Plan make_plan(const Gemm& gemm) const;
+    std::vector<cublasLtMatmulAlgo_t> find_candidates(const Plan& plan, uint32_t alignment) const;
 
     Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
     cudaStream_t stream_;
-    void* workspace_;
-    size_t workspace_bytes_;
+    Tuner& tuner_;
+    const DeviceBuffer& workspace_;
     bool tf32_;
-    std::map<std::array<int64_t, 9>, Plan> plans_;
+    std::map<std::array<int64_t, 12>, Plan> plans_;
 };
 
 }  // namespace llmc

@@ -1,5 +1,7 @@
 #include "llmc/device.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -13,9 +15,6 @@
 
 namespace llmc {
 namespace {
-
-using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
-using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
 // Small uploads pass through a ring of pinned slots, so that the host can run ahead of the device.
 constexpr int kUploadSlots = 8;
@@ -37,7 +36,8 @@ Stream make_stream() {
 
 std::string version_text(int version) { return strprintf("%d.%d", version / 1000, version % 1000 / 10); }
 
-cudaDeviceProp find_gpu() {
+// A launcher may have shown each rank its own GPU only.
+int find_gpu(int64_t local_rank) {
     int count = 0, driver = 0;
     const cudaError_t status = cudaGetDeviceCount(&count);
     cudaDriverGetVersion(&driver);
@@ -51,8 +51,18 @@ cudaDeviceProp find_gpu() {
     if (status != cudaSuccess || count == 0) {
         fail("no GPU: %s; check nvidia-smi and CUDA_VISIBLE_DEVICES; %s", cudaGetErrorString(status), kUseCpuBuild);
     }
+    if (count > 1 && local_rank >= count) {
+        fail(
+            "this is process %ld on its host, and only %d GPUs are visible; start fewer a host, or check -pg and "
+            "CUDA_VISIBLE_DEVICES",
+            local_rank + 1, count);
+    }
+    return count == 1 ? 0 : int(local_rank);
+}
+
+cudaDeviceProp describe_gpu(int index) {
     cudaDeviceProp gpu{};
-    check(cudaGetDeviceProperties(&gpu, 0), "describe the GPU");
+    check(cudaGetDeviceProperties(&gpu, index), "describe the GPU");
     if (kPrecision == DType::BF16 && gpu.major < 8) {
         fail(
             "BF16 needs compute capability 8.0 (Ampere), and the %s has %d.%d; use the FP32 build: "
@@ -65,7 +75,10 @@ cudaDeviceProp find_gpu() {
 }  // namespace
 
 struct Device::State {
-    cudaDeviceProp gpu = find_gpu();
+    explicit State(int index) : index(index) {}
+
+    int index;
+    cudaDeviceProp gpu = describe_gpu(index);
     std::string name = gpu.name;
     Stream stream;
     HostMemory ring = allocate_host(kUploadSlots * kUploadSlotBytes, "the upload ring");
@@ -75,18 +88,14 @@ struct Device::State {
     std::shared_future<void> context = std::async(std::launch::async, [this] { create_context(); });
 
     void create_context() {
-        check(cudaSetDevice(0), "create a context");
+        check(cudaSetDevice(index), "create a context");
         cudaFuncAttributes attributes{};
         if (const cudaError_t status = cudaFuncGetAttributes(&attributes, empty_kernel); status != cudaSuccess) {
             fail("this program's kernels do not load on the %s: %s; rebuild it with GPU_COMPUTE_CAPABILITY=%d%d",
                  gpu.name, cudaGetErrorString(status), gpu.major, gpu.minor);
         }
         stream = make_stream();
-        for (Event& sent : slot_sent) {
-            cudaEvent_t event = nullptr;
-            check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-            sent.reset(event);
-        }
+        for (Event& sent : slot_sent) sent = make_event();
         // Unpinned, the ring is slower and still right.
         if (cudaHostRegister(ring.get(), kUploadSlots * kUploadSlotBytes, cudaHostRegisterDefault) != cudaSuccess) {
             cudaGetLastError();
@@ -94,19 +103,25 @@ struct Device::State {
     }
 };
 
-cudaStream_t compute_stream(Device& device) {
+void bind_thread(Device& device) {
     device.state().context.get();
+    check(cudaSetDevice(device.state().index), "bind its context");
+}
+
+cudaStream_t compute_stream(Device& device) {
+    bind_thread(device);
     return device.state().stream.get();
 }
 
-int multiprocessor_count(Device& device) { return device.state().gpu.multiProcessorCount; }
+const cudaDeviceProp& properties(Device& device) { return device.state().gpu; }
 
 bool Device::is_host() { return false; }
 
-Device::Device() : state_(std::make_unique<State>()) {}
+Device::Device(int64_t local_rank) : state_(std::make_unique<State>(find_gpu(local_rank))) {}
 
 Device::~Device() {
     state_->context.wait();
+    cudaSetDevice(state_->index);
     if (state_->stream) cudaStreamSynchronize(state_->stream.get());
     unpin(state_->ring.get());
 }
@@ -119,12 +134,19 @@ int64_t Device::capacity_bytes() const {
 }
 
 int64_t Device::free_bytes() {
-    state_->context.get();
+    bind_thread(*this);
     // In a shared pool, CUDA counts the page cache as taken.
     if (shares_host_memory()) return available_host_memory();
     size_t free = 0, total = 0;
     check(cudaMemGetInfo(&free, &total), "report its free memory");
     return std::max<int64_t>(int64_t(free) - kLibraryReserve, 0);
+}
+
+void Device::require_fp8() const {
+    const cudaDeviceProp& gpu = state_->gpu;
+    if (10 * gpu.major + gpu.minor >= 89) return;
+    fail("--fp8 needs compute capability 8.9 (Ada) or later, and the %s has %d.%d; train in BF16, with --fp8=0",
+         gpu.name, gpu.major, gpu.minor);
 }
 
 std::string Device::telemetry() {
@@ -136,7 +158,7 @@ std::string Device::telemetry() {
 }
 
 std::byte* Device::allocate(int64_t bytes, const char* what) {
-    state_->context.get();
+    bind_thread(*this);
     void* memory = nullptr;
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
@@ -177,7 +199,7 @@ void Device::download(void* host, const void* from, int64_t bytes) {
 void Device::synchronize() { check(cudaStreamSynchronize(compute_stream(*this)), "finish its queued work"); }
 
 bool Device::pin(std::byte* host, int64_t bytes) {
-    state_->context.get();
+    bind_thread(*this);
     if (cudaHostRegister(host, bytes, cudaHostRegisterDefault) == cudaSuccess) return true;
     cudaGetLastError();
     return false;
@@ -188,24 +210,34 @@ void Device::unpin(std::byte* host) noexcept {
 }
 
 struct CopyLane::State {
+    Device& device;
     Stream stream;
+
+    // A lane may pass from one thread to another.
+    cudaStream_t bound_stream() const {
+        bind_thread(device);
+        return stream.get();
+    }
 };
 
-CopyLane::CopyLane(Device& device) : state_(std::make_unique<State>()) {
-    device.state().context.get();
+CopyLane::CopyLane(Device& device) : state_(new State{device, {}}) {
+    bind_thread(device);
     state_->stream = make_stream();
 }
 
 CopyLane::~CopyLane() { cudaStreamSynchronize(state_->stream.get()); }
 
 void CopyLane::upload(void* to, const void* host, int64_t bytes) {
-    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, state_->stream.get()), "upload");
+    check(cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, state_->bound_stream()), "upload");
 }
 
 void CopyLane::download(void* host, const void* from, int64_t bytes) {
-    check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, state_->stream.get()), "download");
+    check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, state_->bound_stream()), "download");
 }
 
-void CopyLane::wait() { check(cudaStreamSynchronize(state_->stream.get()), "finish a copy"); }
+void CopyLane::wait() { check(cudaStreamSynchronize(state_->bound_stream()), "finish a copy"); }
+
+ProfiledRange::ProfiledRange(const char* name) { nvtxRangePushA(name); }
+ProfiledRange::~ProfiledRange() { nvtxRangePop(); }
 
 }  // namespace llmc

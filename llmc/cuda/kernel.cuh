@@ -10,7 +10,8 @@
 namespace llmc {
 
 constexpr int kWarp = 32;
-constexpr int kThreads = 256;  // a block, unless a kernel says otherwise
+constexpr int kThreads = 256;                        // a block, unless a kernel says otherwise
+constexpr int64_t kThreadsPerMultiprocessor = 1024;  // enough to keep its memory pipeline full
 
 // Grids are one-dimensional: that axis alone is long enough for every shape.
 struct Grid {
@@ -23,7 +24,7 @@ inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }
 
 template <class... Parameters, class... Arguments>
 void launch(cudaStream_t stream, void (*kernel)(Parameters...), Grid grid, Arguments... arguments) {
-    constexpr size_t kSharedWithoutAsking = size_t{48} * 1024;
+    constexpr size_t kSharedWithoutAsking = size_t{47} * 1024;  // 48 KiB, less what reductions hold
     if (grid.shared_bytes > kSharedWithoutAsking) {
         check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(grid.shared_bytes)),
               "reserve shared memory");
@@ -49,6 +50,18 @@ template <class T>
 __device__ __forceinline__ T& shared_memory() {
     void* memory = dynamic_shared_memory;
     return *static_cast<T*>(memory);
+}
+
+template <class T>
+T* elements(const Array& array) {
+    return reinterpret_cast<T*>(array.data);
+}
+
+// Calls run(a value of the type that `dtype` names).
+template <class Run>
+void with_type(DType dtype, Run run) {
+    if (dtype == DType::FP32) return run(float{});
+    run(floatX{});
 }
 
 // ---- Packs: eight neighbours of a row, in registers. Memory moves 16 bytes at a time.
@@ -115,9 +128,10 @@ __device__ __forceinline__ void store_stochastically(bf16* to, const Pack& p, Ro
 // A Grad, as kernels add to it.
 class GradSink {
 public:
+    GradSink() = default;
     template <int Rank>
     explicit GradSink(const Grad<Rank>& grad)
-        : data_(grad.data), dtype_(grad.dtype), key_(grad.key), first_index_(grad.first_index) {}
+        : data_(grad.data), dtype_(grad.dtype), key_(grad.key), first_index_(grad.first_index), begins_(grad.begins) {}
 
     __device__ __forceinline__ void add(int64_t index, const Pack& values) const {
         if (dtype_ == DType::FP32) {
@@ -130,13 +144,15 @@ public:
 private:
     template <class T>
     __device__ __forceinline__ void add_to(T* data, int64_t index, Pack values) const {
-        store_stochastically(data + index, values += load(data + index), key_, first_index_ + index);
+        if (!begins_) values += load(data + index);
+        store_stochastically(data + index, values, key_, first_index_ + index);
     }
 
-    void* data_;
-    DType dtype_;
+    void* data_ = nullptr;
+    DType dtype_ = DType::FP32;
     RoundingKey key_;
-    int64_t first_index_;
+    int64_t first_index_ = 0;
+    bool begins_ = false;
 };
 
 // ---- Reductions. Every thread that takes part gets the result, in the same order of operations.
@@ -152,6 +168,11 @@ struct Sum {
 struct Max {
     static constexpr float kIdentity = -3.4e38F;  // finite, so that subtracting it from itself gives 0
     __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+struct UnsignedMax {
+    static constexpr uint32_t kIdentity = 0;
+    __device__ __forceinline__ uint32_t operator()(uint32_t a, uint32_t b) const { return a > b ? a : b; }
 };
 
 // Over aligned groups of `Lanes` lanes, among the lanes that lie `Stride` apart. The whole warp must call it.
@@ -191,5 +212,24 @@ __device__ __forceinline__ T block_reduce(T value) {
     block_reduce<Op>(values);
     return values[0];
 }
+
+// The largest magnitude that a thread has seen. As integers, magnitudes keep their order and NaN is the greatest.
+class Peak {
+public:
+    __device__ __forceinline__ Pack see(const Pack& values) {
+        for (int i = 0; i < kPack; i++) bits_ = UnsignedMax()(bits_, __float_as_uint(values[i]) & 0x7fffffff);
+        return values;
+    }
+
+    // Raises *peak, unless that is null. The whole block must call it. A maximum is the same in any order.
+    __device__ __forceinline__ void record(float* peak) const {
+        if (!peak) return;
+        const uint32_t bits = block_reduce<UnsignedMax>(bits_);
+        if (thread_in_block() == 0) atomicMax(reinterpret_cast<uint32_t*>(peak), bits);
+    }
+
+private:
+    uint32_t bits_ = 0;
+};
 
 }  // namespace llmc

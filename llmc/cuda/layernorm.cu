@@ -13,8 +13,8 @@ __device__ __forceinline__ int column_of(int slice) { return (slice * threads_in
 // With a branch, first writes sum = x + branch and normalises that.
 template <int Slices>
 __global__ void __launch_bounds__(kMostThreads)
-    layernorm_kernel(floatX* y, float* stats, floatX* sum, const floatX* x, const floatX* branch, const floatX* gain,
-                     const floatX* bias, int C) {
+    layernorm_kernel(floatX* y, float* peak, float* stats, floatX* sum, const floatX* x, const floatX* branch,
+                     const floatX* gain, const floatX* bias, int C) {
     const int64_t n = block_in_grid(), row = n * C;
     Pack values[Slices] = {};
     float total = 0;
@@ -36,23 +36,27 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     const float rstd = rsqrtf(block_reduce<Sum>(squares) / float(C) + kNormEpsilon);
 
+    Peak seen;
 #pragma unroll
     for (int s = 0; s < Slices; s++) {
         const int c = column_of(s);
         if (c >= C) continue;
         const Pack g = load(gain + c), b = load(bias + c);
         for (int i = 0; i < kPack; i++) values[s][i] = (values[s][i] - mean) * rstd * g[i] + b[i];
-        store(y + row + c, values[s]);
+        seen.see(store(y + row + c, values[s]));
     }
     if (thread_in_block() == 0) *reinterpret_cast<float2*>(stats + 2 * n) = {mean, rstd};
+    seen.record(peak);
 }
 
-// A block walks many rows. Its threads keep their columns, and so their share of dgain and dbias, in registers.
+// A block walks many rows. Its threads keep their columns, and so their share of the three column sums, in
+// registers. `partials` gets each block's dgain, then each one's dbias, then, the sums of the old dx.
 template <int Slices>
 __global__ void __launch_bounds__(kMostThreads)
-    layernorm_backward_kernel(floatX* dx, float* dgain_partials, float* dbias_partials, const floatX* dy,
-                              const floatX* x, const float* stats, const floatX* gain, int64_t N, int C) {
-    Pack dgain[Slices] = {}, dbias[Slices] = {};
+    layernorm_backward_kernel(floatX* dx, float* peak, float* partials, bool adds, const floatX* dy, const floatX* x,
+                              const float* stats, const floatX* gain, int64_t N, int C) {
+    Pack dgain[Slices] = {}, dbias[Slices] = {}, dbranch[Slices] = {};
+    Peak seen;
     for (int64_t n = block_in_grid(); n < N; n += blocks_in_grid()) {
         const int64_t row = n * C;
         const float mean = stats[2 * n], rstd = stats[2 * n + 1];
@@ -63,7 +67,8 @@ __global__ void __launch_bounds__(kMostThreads)
             const int c = column_of(s);
             if (c >= C) continue;
             const Pack input = load(x + row + c), doutput = load(dy + row + c), g = load(gain + c);
-            dinput[s] = load(dx + row + c);
+            if (adds) dinput[s] = load(dx + row + c);
+            dbranch[s] += dinput[s];
             dbias[s] += doutput;
             for (int i = 0; i < kPack; i++) {
                 const float dnormal = doutput[i] * g[i];
@@ -80,15 +85,20 @@ __global__ void __launch_bounds__(kMostThreads)
         for (int s = 0; s < Slices; s++) {
             if (column_of(s) >= C) continue;
             for (int i = 0; i < kPack; i++) dinput[s][i] -= (sums[0] + normal[s][i] * sums[1]) * per_column;
-            store(dx + row + column_of(s), dinput[s]);
+            seen.see(store(dx + row + column_of(s), dinput[s]));
         }
     }
 #pragma unroll
     for (int s = 0; s < Slices; s++) {
         if (column_of(s) >= C) continue;
-        store(dgain_partials + block_in_grid() * C + column_of(s), dgain[s]);
-        store(dbias_partials + block_in_grid() * C + column_of(s), dbias[s]);
+        const auto place = [&](int sum) {
+            return partials + (sum * blocks_in_grid() + block_in_grid()) * C + column_of(s);
+        };
+        store(place(0), dgain[s]);
+        store(place(1), dbias[s]);
+        store(place(2), dbranch[s]);
     }
+    seen.record(peak);
 }
 
 // Calls run(slices, threads) with the fewest slices that cover a row. Four reach kMaxChannels.
@@ -104,9 +114,26 @@ void with_row_shape(int64_t C, Run run) {
 void normalize(cudaStream_t stream, const NormActivations& a, const floatX* x, const floatX* branch,
                const Norm<In>& w) {
     with_row_shape(a.x.shape[1], [&](auto slices, int threads) {
-        launch(stream, layernorm_kernel<decltype(slices)::value>, {a.x.shape[0], threads}, a.y.data, a.stats.data,
-               a.x.data, x, branch, w.gain.data, w.bias.data, int(a.x.shape[1]));
+        launch(stream, layernorm_kernel<decltype(slices)::value>, {a.x.shape[0], threads}, a.y.data,
+               reset_peak(stream, a.y.peak), a.stats.data, a.x.data, x, branch, w.gain.data, w.bias.data,
+               int(a.x.shape[1]));
     });
+}
+
+// Returns how many rows of each partial sum it has left in the scratch.
+int64_t backward(const Ops::State& s, MeasuredOut dx, bool adds, In<2> dy, const NormActivations& a,
+                 const Norm<In>& w) {
+    const int64_t N = dx.shape[0], C = dx.shape[1];
+    int64_t blocks = 0;
+    with_row_shape(C, [&](auto slices, int threads) {
+        const auto kernel = layernorm_backward_kernel<decltype(slices)::value>;
+        int resident = 0;
+        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0), "size a grid");
+        blocks = s.partial_rows(std::min(N, int64_t{resident} * s.multiprocessors), 3 * C);
+        launch(s.stream, kernel, {blocks, threads}, dx.data, reset_peak(s.stream, dx.peak), s.scratch<float>(), adds,
+               dy.data, a.x.data, a.stats.data, w.gain.data, N, int(C));
+    });
+    return blocks;
 }
 
 }  // namespace
@@ -117,20 +144,16 @@ void Ops::add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, 
     normalize(state_->stream, a, residual.data, branch.data, w);
 }
 
-void Ops::layernorm_backward(Out<2> dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a, const Norm<In>& w) {
-    const State& s = *state_;
-    const int64_t N = dx.shape[0], C = dx.shape[1];
-    with_row_shape(C, [&](auto slices, int threads) {
-        const auto kernel = layernorm_backward_kernel<decltype(slices)::value>;
-        int resident = 0;
-        check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, threads, 0), "size a grid");
-        const int64_t blocks = s.partial_rows(std::min(N, int64_t{resident} * s.multiprocessors), 2 * C);
-        float *dgain = s.scratch<float>(), *dbias = dgain + blocks * C;
-        launch(s.stream, kernel, {blocks, threads}, dx.data, dgain, dbias, dy.data, a.x.data, a.stats.data, w.gain.data,
-               N, int(C));
-        add_partial_rows(s, dw.gain, dgain, blocks);
-        add_partial_rows(s, dw.bias, dbias, blocks);
-    });
+void Ops::layernorm_backward(MeasuredOut dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a,
+                             const Norm<In>& w) {
+    const int64_t rows = backward(*state_, dx, false, dy, a, w);
+    add_partial_rows(*state_, {dw.gain, dw.bias}, state_->scratch<float>(), rows);
+}
+
+void Ops::branch_layernorm_backward(MeasuredOut dx, const Grad<1>& dbranch_bias, const Norm<Grad>& dw, In<2> dy,
+                                    const NormActivations& a, const Norm<In>& w) {
+    const int64_t rows = backward(*state_, dx, true, dy, a, w);
+    add_partial_rows(*state_, {dw.gain, dw.bias, dbranch_bias}, state_->scratch<float>(), rows);
 }
 
 }  // namespace llmc

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int64_t kBlasBytes = 64 * kMiB;
 constexpr int64_t kPartialSumBytes = 32 * kMiB;
+constexpr int64_t kMuonTableBytes = 8 * kMiB;  // ranges and partial norms, for a batch of the most layers
 
 bool wants_cudnn(const OpsConfig& config) { return kPrecision == DType::BF16 && config.allow_cudnn; }
 
@@ -16,11 +17,14 @@ CudnnAttention::Shape cudnn_shape(const OpsConfig& config) {
     return {s.B, s.T, s.H, s.D, config.trains};
 }
 
-// A new thread has no current context, and the libraries' driver calls need one.
+int64_t cudnn_bytes(const OpsConfig& config) {
+    return wants_cudnn(config) ? CudnnAttention::workspace_allowance(cudnn_shape(config)) : 0;
+}
+
 template <class Work>
-auto in_background(Work work) {
-    return std::async(std::launch::async, [work] {
-        check(cudaSetDevice(0), "bind its context");
+auto in_background(Device& device, Work work) {
+    return std::async(std::launch::async, [&device, work] {
+        bind_thread(device);
         return work();
     });
 }
@@ -29,27 +33,40 @@ int64_t scratch_bytes(const OpsConfig& config) {
     const AttentionShape& s = config.attention;
     const int64_t token_groups = (3 * s.B * s.T + 1) * int64_t{sizeof(int32_t)};
     const int64_t attention_rows = s.B * s.H * s.T * int64_t{sizeof(float)};
-    const int64_t cudnn = wants_cudnn(config) ? CudnnAttention::workspace_allowance(cudnn_shape(config)) : 0;
+    const int64_t cudnn = cudnn_borrows(config) ? 0 : cudnn_bytes(config);
     const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * int64_t{sizeof(float)} : 0;
-    return std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, product});
+    const int64_t muon = config.muon_elements * size_of(kPrecision) + kMuonTableBytes;
+    return std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, product, muon});
 }
 
 }  // namespace
+
+bool cudnn_borrows(const OpsConfig& config) { return cudnn_bytes(config) <= config.spare_bytes; }
 
 Ops::State::State(Device& device, const OpsConfig& config)
     : device(device),
       config(config),
       stream(compute_stream(device)),
-      multiprocessors(multiprocessor_count(device)),
+      multiprocessors(properties(device).multiProcessorCount),
       blas_memory(device, kBlasBytes, "cuBLASLt's workspace"),
-      scratch_memory(device, scratch_bytes(config), "the kernels' workspace") {
-    loading_blas = in_background([this] {
-        return std::make_unique<Blas>(stream, blas_memory.data(), blas_memory.bytes(), this->config.allow_tf32);
-    });
+      scratch_memory(device, scratch_bytes(config), "the kernels' workspace"),
+      tuner(stream),
+      fp8(device, config) {
+    const bool tf32 = config.allow_tf32 && kPrecision == DType::FP32 && properties(device).major >= 8;
+    loading_blas =
+        in_background(device, [this, tf32] { return std::make_unique<Blas>(stream, tuner, blas_memory, tf32); });
     if (!wants_cudnn(config)) return;
-    planning_cudnn = in_background([this] {
-        return CudnnAttention::plan(cudnn_shape(this->config), stream, scratch<void>(), scratch_memory.bytes());
+    const int64_t backward_bytes = cudnn_borrows(config) ? config.spare_bytes : scratch_memory.bytes();
+    planning_cudnn = in_background(device, [this, backward_bytes] {
+        return CudnnAttention::plan(cudnn_shape(this->config), stream, scratch_memory.bytes(), backward_bytes);
     });
+}
+
+int64_t Ops::State::stripes(In<2> values) const {
+    constexpr int64_t kFewestRows = 8;  // below that, the partial sums outweigh the input
+    const auto [rows, width] = values.shape;
+    return partial_rows(std::min(multiprocessors * kThreadsPerMultiprocessor / (width / kPack), rows / kFewestRows),
+                        width);
 }
 
 int64_t Ops::State::partial_rows(int64_t wanted, int64_t width) const {
@@ -78,11 +95,17 @@ void Ops::State::abandon_cudnn(const char* reason) {
     cudnn.reset();
 }
 
-int64_t Ops::workspace_bytes(const OpsConfig& config) { return kBlasBytes + scratch_bytes(config); }
+int64_t Ops::workspace_bytes(const OpsConfig& config) {
+    return kBlasBytes + scratch_bytes(config) + Fp8Operands::workspace_bytes(config);
+}
 
 Ops::Ops(Device& device, const OpsConfig& config) : state_(std::make_unique<State>(device, config)) {}
 
 Ops::~Ops() { cudaStreamSynchronize(state_->stream); }
+
+bool Ops::tunes() { return true; }
+KernelChoices Ops::tune(const std::function<void()>& rehearse) { return state_->tuner.tune(rehearse); }
+void Ops::use(const KernelChoices& choices) { state_->tuner.use(choices); }
 
 std::string Ops::describe() {
     const CudnnAttention* cudnn = state_->cudnn_for(state_->config.attention);

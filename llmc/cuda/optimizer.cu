@@ -27,20 +27,21 @@ __device__ __forceinline__ RangeBlocks find_range(const RangeBlocks* ranges, int
     return ranges[low];
 }
 
-template <class Moment, class Gradient>
-__global__ void adamw_kernel(floatX* weights, float* master, Moment* m, Moment* v, const Gradient* grads,
-                             const RangeBlocks* ranges, int range_count, AdamWStep step) {
+template <class State>
+__global__ void adamw_kernel(floatX* weights, float* master, State* m, State* v, const State* grads,
+                             const RangeBlocks* ranges, int range_count, OptimizerStep step) {
     const RangeBlocks mine = find_range(ranges, range_count);
     const float decay = mine.range.decay ? step.weight_decay : 0;
     const int64_t begin = (block_in_grid() - mine.first_block) * kBlockElements;
     for (int64_t j = begin + int64_t{thread_in_block()} * kPack; j < begin + kBlockElements && j < mine.range.count;
          j += int64_t{kThreads} * kPack) {
-        const int64_t at = mine.range.offset + j, index = mine.range.first_index + j;
-        const Pack g = load(grads + at);
-        Pack w = master ? load(master + at) : load(weights + at), first = load(m + at), second = load(v + at);
+        const int64_t at = mine.range.state_offset + j, index = mine.range.first_index + j;
+        floatX* weight = weights + mine.range.offset + j;
+        const Pack g = load(grads + mine.range.grad_offset + j);
+        Pack w = master ? load(master + at) : load(weight), first = load(m + at), second = load(v + at);
         for (int i = 0; i < kPack; i++) w[i] = adamw_element(w[i], first[i], second[i], g[i], decay, step);
         if (master) store(master + at, w);
-        store_stochastically(weights + at, w, step.key.with(RoundedBuffer::Weights), index);
+        store_stochastically(weight, w, step.key.with(RoundedBuffer::Weights), index);
         store_stochastically(m + at, first, step.key.with(RoundedBuffer::FirstMoment), index);
         store_stochastically(v + at, second, step.key.with(RoundedBuffer::SecondMoment), index);
     }
@@ -51,21 +52,11 @@ __global__ void widen_kernel(float* master, const floatX* weights, int64_t count
     if (index < count) store(master + index, load(weights + index));
 }
 
-template <class T>
-T* elements(const Array& array) {
-    return reinterpret_cast<T*>(array.data);
-}
-
-// Calls run(a value of the type that `dtype` names).
-template <class Run>
-void with_type(DType dtype, Run run) {
-    if (dtype == DType::FP32) return run(float{});
-    run(floatX{});
-}
-
 }  // namespace
 
-void Ops::adamw(const AdamWArrays& arrays, const std::vector<ParameterRange>& ranges, const AdamWStep& step) {
+void Ops::adamw(const OptimizerArrays& arrays, const std::vector<ParameterRange>& ranges, const OptimizerStep& step) {
+    state_->fp8.forget_weights();
+    if (ranges.empty()) return;
     std::vector<RangeBlocks> table;
     int64_t blocks = 0;
     for (const ParameterRange& range : ranges) {
@@ -74,14 +65,11 @@ void Ops::adamw(const AdamWArrays& arrays, const std::vector<ParameterRange>& ra
     }
     auto* on_device = state_->scratch<RangeBlocks>();
     state_->device.upload(on_device, table.data(), int64_t(table.size() * sizeof(RangeBlocks)));
-    with_type(arrays.m.dtype, [&](auto moment) {
-        with_type(arrays.grads.dtype, [&](auto gradient) {
-            using Moment = decltype(moment);
-            using Gradient = decltype(gradient);
-            launch(state_->stream, adamw_kernel<Moment, Gradient>, {blocks}, elements<floatX>(arrays.weights),
-                   elements<float>(arrays.master), elements<Moment>(arrays.m), elements<Moment>(arrays.v),
-                   elements<Gradient>(arrays.grads), on_device, int(table.size()), step);
-        });
+    with_type(arrays.m.dtype, [&](auto state) {
+        using T = decltype(state);
+        launch(state_->stream, adamw_kernel<T>, {blocks}, elements<floatX>(arrays.weights),
+               elements<float>(arrays.master), elements<T>(arrays.m), elements<T>(arrays.v), elements<T>(arrays.grads),
+               on_device, int(table.size()), step);
     });
 }
 

@@ -7,28 +7,36 @@
 namespace llmc {
 namespace {
 
-constexpr int64_t kThreadsPerMultiprocessor = 1024;
-constexpr int64_t kFewestRowsPerStripe = 8;  // below that, the partial sums outweigh the input
-
-// A thread sums one pack of columns over every `stripes`-th row.
-__global__ void column_stripes_kernel(float* partials, const floatX* values, int64_t rows, int64_t width,
-                                      int64_t stripes) {
+// A thread sums one pack of columns over the rows that lie `stride` elements apart.
+__global__ void column_stripes_kernel(float* partials, float* peak, const floatX* values, int64_t count,
+                                      int64_t stride) {
     const int64_t index = thread_in_grid() * kPack;
-    if (index >= stripes * width) return;
-    Pack sum{};
+    Peak seen;
+    if (index < stride) {
+        Pack sum{};
 #pragma unroll 4
-    for (int64_t at = index; at < rows * width; at += stripes * width) sum += load(values + at);
-    store(partials + index, sum);
+        for (int64_t at = index; at < count; at += stride) sum += seen.see(load(values + at));
+        store(partials + index, sum);
+    }
+    seen.record(peak);
 }
 
-// A warp sums one pack of columns.
-__global__ void add_partial_rows_kernel(GradSink total, const float* partials, int64_t rows, int64_t width) {
-    const int64_t column = block_in_grid() * kPack;
+// A warp sums one pack of columns of one total.
+__global__ void add_partial_rows_kernel(GradSink first, GradSink second, GradSink third, const float* partials,
+                                        int64_t rows, int64_t width) {
+    const int64_t total = block_in_grid() * kPack / width, column = block_in_grid() * kPack % width;
+    partials += total * rows * width + column;
     Pack sum{};
 #pragma unroll 4
-    for (int64_t row = thread_in_block(); row < rows; row += kWarp) sum += load(partials + row * width + column);
+    for (int64_t row = thread_in_block(); row < rows; row += kWarp) sum += load(partials + row * width);
     sum = warp_sum(sum);
-    if (thread_in_block() == 0) total.add(column, sum);
+    if (thread_in_block() == 0) (total == 0 ? first : total == 1 ? second : third).add(column, sum);
+}
+
+template <class T>
+__global__ void add_to_gradient_kernel(GradSink sum, const T* values, int64_t count) {
+    const int64_t index = thread_in_grid() * kPack;
+    if (index < count) sum.add(index, load(values + index));
 }
 
 template <class T>
@@ -56,19 +64,30 @@ __global__ void add_sum_kernel(double* total, const float* values, int64_t count
 
 }  // namespace
 
-void add_partial_rows(const Ops::State& s, const Grad<1>& total, const float* partials, int64_t rows) {
-    const int64_t width = total.shape[0];
-    launch(s.stream, add_partial_rows_kernel, {width / kPack, kWarp}, GradSink(total), partials, rows, width);
+void add_partial_rows(const Ops::State& s, std::initializer_list<Grad<1>> totals, const float* partials, int64_t rows) {
+    GradSink sinks[3];
+    std::transform(totals.begin(), totals.end(), sinks, [](const Grad<1>& total) { return GradSink(total); });
+    const int64_t width = totals.begin()->shape[0];
+    launch(s.stream, add_partial_rows_kernel, {int64_t(totals.size()) * width / kPack, kWarp}, sinks[0], sinks[1],
+           sinks[2], partials, rows, width);
 }
 
-void add_column_sums(const Ops::State& s, const Grad<1>& total, In<2> values) {
-    const int64_t rows = values.shape[0], width = values.shape[1];
-    const int64_t to_fill_gpu = s.multiprocessors * kThreadsPerMultiprocessor / (width / kPack);
-    const int64_t stripes = s.partial_rows(std::min(to_fill_gpu, rows / kFewestRowsPerStripe), width);
-    launch(s.stream, column_stripes_kernel, grid_for(stripes * width / kPack), s.scratch<float>(), values.data, rows,
-           width, stripes);
-    add_partial_rows(s, total, s.scratch<float>(), stripes);
+void add_column_sums(const Ops::State& s, const Grad<1>& total, MeasuredIn values) {
+    const int64_t stripes = s.stripes(values), stride = stripes * values.shape[1];
+    launch(s.stream, column_stripes_kernel, grid_for(stride / kPack), s.scratch<float>(),
+           reset_peak(s.stream, values.peak), values.data, values.size(), stride);
+    add_partial_rows(s, {total}, s.scratch<float>(), stripes);
 }
+
+void add_to_gradient(const Ops::State& s, GradSink sum, const Array& values) {
+    with_type(values.dtype, [&](auto value) {
+        using T = decltype(value);
+        launch(s.stream, add_to_gradient_kernel<T>, grid_for(values.count / kPack), sum, elements<T>(values),
+               values.count);
+    });
+}
+
+void Ops::add_gradient(const Grad<1>& sum, const Array& values) { add_to_gradient(*state_, GradSink(sum), values); }
 
 void Ops::add_sum(Span<double> total, Span<const float> values) {
     launch(state_->stream, add_sum_kernel, {1}, total.data, values.data, values.size());
@@ -77,13 +96,10 @@ void Ops::add_sum(Span<double> total, Span<const float> values) {
 void Ops::add_sum_of_squares(Span<double> total, const Array& values) {
     const Grid grid{state_->multiprocessors * kThreadsPerMultiprocessor / kThreads};
     auto* partials = state_->scratch<float>();
-    if (values.dtype == DType::FP32) {
-        launch(state_->stream, sum_of_squares_kernel<float>, grid, partials,
-               reinterpret_cast<const float*>(values.data), values.count);
-    } else {
-        launch(state_->stream, sum_of_squares_kernel<bf16>, grid, partials, reinterpret_cast<const bf16*>(values.data),
-               values.count);
-    }
+    with_type(values.dtype, [&](auto value) {
+        using T = decltype(value);
+        launch(state_->stream, sum_of_squares_kernel<T>, grid, partials, elements<T>(values), values.count);
+    });
     add_sum(total, {partials, {grid.blocks}});
 }
 

@@ -27,9 +27,19 @@ struct Destroyer {
 template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
 
-// Waits for the context if it is still being created.
-cudaStream_t compute_stream(Device& device);
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
-int multiprocessor_count(Device& device);
+inline Event make_event(unsigned flags = cudaEventDisableTiming) {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, flags), "create an event");
+    return Event(event);
+}
+
+// Waits for the context if it is still being created, and makes it this thread's: a new thread starts on GPU 0.
+void bind_thread(Device& device);
+
+cudaStream_t compute_stream(Device& device);
+const cudaDeviceProp& properties(Device& device);
 
 }  // namespace llmc

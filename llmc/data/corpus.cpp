@@ -145,9 +145,8 @@ std::vector<uint64_t> Corpus::fingerprints() const {
     return prints;
 }
 
-bool Corpus::arrange_as(const std::vector<uint64_t>& wanted) {
+bool Corpus::arrange_as(const std::vector<uint64_t>& wanted, std::vector<uint64_t>& prints) {
     std::multimap<uint64_t, Shard> unplaced;
-    const std::vector<uint64_t> prints = fingerprints();
     for (size_t i = 0; i < prints.size(); i++) unplaced.emplace(prints[i], shards_[i]);
     std::vector<Shard> arranged;
     for (const uint64_t print : wanted) {
@@ -157,6 +156,7 @@ bool Corpus::arrange_as(const std::vector<uint64_t>& wanted) {
     }
     if (!unplaced.empty()) return false;
     shards_ = arranged;
+    prints = wanted;
     return true;
 }
 

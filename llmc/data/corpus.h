@@ -42,8 +42,8 @@ public:
     // One number a shard, from its length and its two ends (all of a text), whatever its name.
     std::vector<uint64_t> fingerprints() const;
 
-    // If the shards are exactly those with these fingerprints, puts them in that order and returns true.
-    bool arrange_as(const std::vector<uint64_t>& wanted);
+    // If the shards' fingerprints, `prints`, are exactly those wanted, puts both in that order and returns true.
+    bool arrange_as(const std::vector<uint64_t>& wanted, std::vector<uint64_t>& prints);
 
     // Takes the last tokens off a text, as a corpus of their own.
     Corpus split_tail(int64_t tokens);

@@ -45,19 +45,19 @@ void TrainLoader::enter_next_shard(Walk& walk) const {
     if (order_.shuffle) shuffle(walk.samples, walk.rng);
 }
 
-void TrainLoader::read(Batch& batch, int64_t first_row) {
+void TrainLoader::read(Batch& batch, int64_t first_row, int64_t rows) {
     const int64_t B = order_.B, T = order_.T, P = order_.ranks;
-    for (int64_t done = 0; done < batch.B;) {
+    for (int64_t done = 0; done < rows;) {
         const int64_t row = first_row + done, sample = row / (B * P), rank = row / B % P;
         Walk& walk = walks_[rank];
         if (sample < walk.first_sample) walk = start_walk(rank);
         while (sample >= walk.first_sample + int64_t(walk.samples.size())) enter_next_shard(walk);
 
         const int64_t place = walk.samples[sample - walk.first_sample];
-        const int64_t rows = std::min(B - row % B, batch.B - done);
+        const int64_t taken = std::min(B - row % B, rows - done);
         read_into(batch, done * T, corpus_, walk.shards[walk.shards_entered - 1],
-                  ((place * P + rank) * B + row % B) * T, rows * T);
-        done += rows;
+                  ((place * P + rank) * B + row % B) * T, taken * T);
+        done += taken;
     }
 }
 
@@ -84,12 +84,17 @@ ValidationLoader::ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t 
     }
 }
 
-int64_t ValidationLoader::read(Batch& batch, int64_t index) {
-    const Place& place = places_[index];
-    std::fill(batch.inputs.begin() + place.targets, batch.inputs.end(), 0);
-    std::fill(batch.targets.begin() + place.targets, batch.targets.end(), Batch::kNoTarget);
-    read_into(batch, 0, corpus_, place.shard, place.first, place.targets);
-    return repeats(index);
+std::vector<int64_t> ValidationLoader::read(Batch& batch, int64_t first_row) {
+    std::vector<int64_t> weights(batch.B);
+    for (int64_t b = 0; b < batch.B && first_row + b < distinct_rows(); b++) {
+        const int64_t index = (first_row + b) / B_, skipped = (first_row + b) % B_ * T_;
+        const Place& place = places_[index];
+        if (skipped < place.targets)
+            read_into(batch, b * T_, corpus_, place.shard, place.first + skipped,
+                      std::min(T_, place.targets - skipped));
+        weights[b] = repeats(index);
+    }
+    return weights;
 }
 
 int64_t ValidationLoader::total_targets() const {

@@ -40,8 +40,8 @@ public:
     const Corpus& corpus() const { return corpus_; }
     const DataOrder& order() const { return order_; }
 
-    // Fills the batch from that row on. Its B need not be the order's. Going forwards is cheap.
-    void read(Batch& batch, int64_t first_row);
+    // Fills the batch's first `rows` from that row on. Its B need not be the order's. Going forwards is cheap.
+    void read(Batch& batch, int64_t first_row, int64_t rows);
 
 private:
     // One rank's walk: shards in a new order each epoch, and a shard's samples in a new order each visit.
@@ -71,11 +71,12 @@ public:
     // `batches` of -1 is all of them.
     ValidationLoader(Corpus corpus, int64_t B, int64_t T, int64_t batches, Coverage coverage = Coverage::WholeBatches);
 
-    Batch empty_batch() const { return {B_, T_}; }
-    int64_t distinct_batches() const { return int64_t(places_.size()); }
+    int64_t T() const { return T_; }
+    int64_t distinct_rows() const { return distinct_batches() * B_; }
 
-    // Returns how often this batch counts: more than once where `batches` outruns the data and wraps around.
-    int64_t read(Batch& batch, int64_t index);
+    // Fills an empty batch, of any B, from that row on. Returns how often each of its rows counts: more than
+    // once where `batches` outruns the data and wraps around.
+    std::vector<int64_t> read(Batch& batch, int64_t first_row);
 
     int64_t total_targets() const;
 
@@ -84,6 +85,7 @@ private:
         size_t shard;
         int64_t first, targets;
     };
+    int64_t distinct_batches() const { return int64_t(places_.size()); }
     int64_t repeats(int64_t index) const { return ceil_div(batches_ - index, distinct_batches()); }
 
     Corpus corpus_;

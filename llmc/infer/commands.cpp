@@ -37,15 +37,19 @@ void generate(const NextLogits& next_logits, const Tokenizer& tokenizer, const G
     fprintf(stderr, "%ld tokens in %.3f s, %.1f tok/s\n", count, seconds, double(count) / seconds);
 }
 
-double mean_loss(const BatchLosses& losses_of, ValidationLoader& loader) {
-    Batch batch = loader.empty_batch();
+double mean_loss(const BatchLosses& losses_of, ValidationLoader& loader, int64_t B, Team& team) {
+    const int64_t T = loader.T();
     double sum = 0;
-    for (int64_t i = 0; i < loader.distinct_batches(); i++) {
-        const int64_t repeats = loader.read(batch, i);
-        const std::vector<float> losses = losses_of(batch);
-        sum += double(repeats) * std::accumulate(losses.begin(), losses.end(), 0.0);
-    }
-    return sum / double(loader.total_targets());
+    team.together<DataError>([&] {
+        for (int64_t row = team.rank() * B; row < loader.distinct_rows(); row += team.size() * B) {
+            Batch batch(B, T);
+            const std::vector<int64_t> repeats = loader.read(batch, row);
+            const std::vector<float> losses = losses_of(batch);
+            for (int64_t b = 0; b < B; b++)
+                sum += double(repeats[b]) * std::accumulate(&losses[b * T], &losses[b * T] + T, 0.0);
+        }
+    });
+    return team.sum({sum})[0] / double(loader.total_targets());
 }
 
 void evaluate(const BatchLosses& losses_of, int64_t batch_tokens, Evaluation& request) {
@@ -54,13 +58,14 @@ void evaluate(const BatchLosses& losses_of, int64_t batch_tokens, Evaluation& re
         const int64_t tokens = request.data->total_targets();
         const double loss = [&] {
             constexpr int64_t kTokenBytes = sizeof(uint16_t);
-            Progress progress("evaluating", request.data->distinct_batches() * batch_tokens * kTokenBytes);
+            Progress progress("evaluating", request.data->distinct_rows() * request.data->T() * kTokenBytes);
             const auto counted = [&](const Batch& batch) {
                 std::vector<float> losses = losses_of(batch);
                 progress.advance(batch_tokens * kTokenBytes);
                 return losses;
             };
-            return mean_loss(counted, *request.data);
+            Team alone;
+            return mean_loss(counted, *request.data, batch_tokens / request.data->T(), alone);
         }();
         if (!std::isfinite(loss)) fail("the loss is %f: this model has diverged; evaluate an earlier one", loss);
         if (!request.json) printf("loss %f | perplexity %.4f | %ld tokens\n", loss, std::exp(loss), tokens);

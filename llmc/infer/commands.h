@@ -19,8 +19,8 @@ struct Generation {
 // Streams the continuation to stdout, and reports the rate on stderr.
 void generate(const NextLogits& next_logits, const Tokenizer& tokenizer, const Generation& request);
 
-// The mean loss over the loader's batches.
-double mean_loss(const BatchLosses& losses_of, ValidationLoader& loader);
+// The mean loss over the loader's rows, which the ranks share, B at a time.
+double mean_loss(const BatchLosses& losses_of, ValidationLoader& loader, int64_t B, Team& team);
 
 struct Evaluation {
     std::optional<ValidationLoader> data;

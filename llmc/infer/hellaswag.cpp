@@ -77,10 +77,12 @@ HellaSwag::HellaSwag(const std::string& path, int64_t V, int64_t T) : T_(T) {
 }
 
 // Rows of like length share a batch that is only as long as they are. Padding each to T would be ten times the work.
-int64_t HellaSwag::count_correct(const BatchLosses& losses_of, int64_t batch_tokens) const {
+int64_t HellaSwag::count_correct(const BatchLosses& losses_of, int64_t batch_tokens, Turn turn) const {
     const auto inputs = [&](size_t row) { return int64_t(rows_[row].tokens.size()) - 1; };
-    std::vector<size_t> order(rows_.size());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<size_t> order;
+    for (size_t row = 0; row < rows_.size(); row++) {
+        if (int64_t(row) / kEndings % turn.ranks == turn.rank) order.push_back(row);
+    }
     std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return inputs(a) > inputs(b); });
 
     std::vector<double> scores(rows_.size());
@@ -101,7 +103,7 @@ int64_t HellaSwag::count_correct(const BatchLosses& losses_of, int64_t batch_tok
     }
 
     int64_t correct = 0;
-    for (size_t example = 0; example < labels_.size(); example++) {
+    for (size_t example = turn.rank; example < labels_.size(); example += turn.ranks) {
         const double *endings = &scores[kEndings * example], *best = std::min_element(endings, endings + kEndings);
         correct += int64_t(best - endings == labels_[example] && std::isfinite(*best));
     }

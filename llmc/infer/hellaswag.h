@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "llmc/data/loader.h"
+#include "llmc/ranks/team.h"
 
 namespace llmc {
 
@@ -17,7 +18,9 @@ public:
     HellaSwag(const std::string& path, int64_t V, int64_t T);
 
     int64_t examples() const { return int64_t(labels_.size()); }
-    int64_t count_correct(const BatchLosses& losses_of, int64_t batch_tokens) const;
+
+    // Among this rank's examples.
+    int64_t count_correct(const BatchLosses& losses_of, int64_t batch_tokens, Turn turn = {}) const;
 
 private:
     struct Row {

@@ -34,6 +34,7 @@ struct Slice {
     int64_t offset, reserved;     // on the device: layer by layer. What lies past `count` is zero
     int64_t first_draw, normals;  // in the random stream; elements past `normals` are not drawn
 
+    bool is_block_matrix() const { return decay && param > Param::Wpe; }
     std::string name() const;  // as Hugging Face has it: "h.3.mlp.c_fc.weight"
 };
 

@@ -20,6 +20,9 @@ struct StateFormat {
 // What the backward pass computes again instead of keeping. Each level includes those before it.
 enum class Recompute { Nothing, Gelu, Norms, Blocks };
 
+// Whether the blocks' products run in FP8, and how often their weights are quantised for that. Both give the same bits.
+enum class Fp8 { Off, EachProduct, EachStep };
+
 // The choices that decide a run's memory.
 struct RunShape {
     int64_t B = 0, T = 0;
@@ -27,6 +30,13 @@ struct RunShape {
     StateFormat state;
     bool trains = true;  // without it there are no gradients and no optimizer
     int64_t window = 0;  // tokens in the cache of keys and values, for sampling
+    Fp8 fp8 = Fp8::Off;
+};
+
+// Which of those the user has left to the trainer.
+struct OpenChoices {
+    int64_t most_tokens = 0;  // in a micro-batch, if B is open; else 0
+    bool recompute = false;
 };
 
 struct MemoryPlan {
@@ -40,26 +50,33 @@ using Planner = std::function<MemoryPlan(const RunShape&)>;
 // What fits into `available` bytes.
 class MemoryBudget {
 public:
-    // Micro-batches must divide `sequences_per_step`, unless that is 0. `can_be_lean` is for BF16 builds.
-    MemoryBudget(Planner planner, int64_t available, int64_t sequences_per_step, bool can_be_lean);
+    // A rank has `sequences_per_step`, or as many as B if that is 0. `can_be_lean` is for BF16 builds.
+    MemoryBudget(Planner planner, int64_t available, int64_t sequences_per_step, int64_t ranks, bool can_be_lean);
 
     bool fits(const RunShape& shape) const { return planner_(shape).total() <= available_; }
 
     // The largest B up to `limit` that fits, or 0.
     int64_t largest_batch(RunShape shape, int64_t limit) const;
 
+    // Of the shapes that differ from `wanted` in open choices only, the fastest that fits; failing that, the smallest.
+    RunShape fastest(const RunShape& wanted, const OpenChoices& open) const;
+
     // Fails with the need, the free memory and flags that do fit.
     void require(const RunShape& shape) const;
 
-    std::string report(const RunShape& shape) const;
+    // With `any_recompute`, the largest batch is that of the level that saves most.
+    std::string report(const RunShape& shape, bool any_recompute) const;
 
 private:
     std::optional<std::string> flags_that_fit(const RunShape& wanted) const;
 
     Planner planner_;
-    int64_t available_, sequences_per_step_;
+    int64_t available_, sequences_per_step_, ranks_;
     bool can_be_lean_;
 };
+
+// The smallest batch that covers the sequences in no more micro-batches than B does.
+constexpr int64_t evened_batch(int64_t sequences, int64_t B) { return ceil_div(sequences, ceil_div(sequences, B)); }
 
 constexpr int64_t kMaxMicroBatchTokens = int64_t{1} << 26;
 

@@ -45,7 +45,8 @@ ModelChecksums save_model(const std::string& path, Download& weights, Progress* 
         header[2 + i] = int32_t(weights.layout().config().*kShapeWords[i]);
     AtomicFile output(path);
     output.file().write_at(0, header.data(), kHeaderBytes);
-    ModelChecksums checksums{checksum_of(header), store(output.file(), kHeaderBytes, weights, progress)};
+    ModelChecksums checksums{checksum_of(header), store(output.file(), kHeaderBytes, weights, 0,
+                                                        weights.layout().parameter_count(), progress)};
     output.commit();
     return checksums;
 }

@@ -58,16 +58,4 @@ inline Parameters<In> view_weights(const ParameterLayout& layout, const Array& w
     });
 }
 
-inline Parameters<Grad> view_gradients(const ParameterLayout& layout, const Array& grads, RoundingKey key) {
-    return name_parameters<Grad>(layout, [&](const Slice& slice, auto shape) {
-        return Grad<shape.size()>{grads.at(slice.offset), grads.dtype, shape, key, slice.first_index};
-    });
-}
-
-inline std::vector<ParameterRange> optimizer_ranges(const ParameterLayout& layout) {
-    std::vector<ParameterRange> ranges;
-    for (const Slice& s : layout.slices()) ranges.push_back({s.offset, s.count, s.first_index, s.decay});
-    return ranges;
-}
-
 }  // namespace llmc

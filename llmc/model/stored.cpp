@@ -13,19 +13,35 @@ namespace {
 constexpr int kMostReaders = 32;
 constexpr int64_t kMostBlockBytes = kBlockElements * size_of(DType::FP32);
 
-// Passes one block's elements, in order, to wherever `fill` is called on.
-using Destination =
-    std::function<void(const StoredRange&, int64_t first_index, int64_t count, const Upload::Producer& fill)>;
+struct Block {
+    const StoredRange* range;
+    int64_t index;  // in the range
+    int64_t first_index, count;
+};
 
-void read_block(const ParameterLayout& layout, const StoredRange& range, int64_t block, HostMemory& buffer,
-                const Destination& destination) {
-    const int64_t first = block * kBlockElements, count = std::min(kBlockElements, range.count - first);
-    const int64_t offset = range.offset + first * size_of(range.dtype), bytes = count * size_of(range.dtype);
+std::vector<Block> blocks_of(const StoredArray& array) {
+    std::vector<Block> blocks;
+    for (const StoredRange& range : array) {
+        for (int64_t first = 0; first < range.count; first += kBlockElements) {
+            blocks.push_back({&range, first / kBlockElements, range.first_index + first,
+                              std::min(kBlockElements, range.count - first)});
+        }
+    }
+    return blocks;
+}
+
+// Passes one block's elements, in order, to wherever `fill` is called on.
+using Destination = std::function<void(const Block&, const Upload::Producer& fill)>;
+
+void read_block(const ParameterLayout& layout, const Block& block, HostMemory& buffer, const Destination& destination) {
+    const StoredRange& range = *block.range;
+    const int64_t offset = range.offset + block.index * kBlockElements * size_of(range.dtype),
+                  bytes = block.count * size_of(range.dtype);
     const char* path = range.reader->file().path().c_str();
     BlockReader::Cursor cursor(*range.reader, offset, bytes, buffer, kMostBlockBytes);
     Checksum checksum;
     // Each part is checked while it is still in the cache, which makes the checks nearly free.
-    destination(range, range.first_index + first, count, [&](const Array& values, int64_t first_index) {
+    destination(block, [&](const Array& values, int64_t first_index) {
         try {
             cursor.read(values.data, values.bytes());
         } catch (const Error& error) {
@@ -37,57 +53,84 @@ void read_block(const ParameterLayout& layout, const StoredRange& range, int64_t
                                         layout.name_of(first_index + bad).c_str()));
         }
     });
-    if (range.checksums.empty() || checksum.value() == range.checksums[block]) return;
+    if (range.checksums.empty() || checksum.value() == range.checksums[block.index]) return;
     throw DamagedFile(strprintf("'%s' is damaged: bytes %ld to %ld do not match their checksum; restore it from a copy",
                                 path, offset, offset + bytes - 1));
 }
 
-void read_blocks(const ParameterLayout& layout, const StoredArray& array, const Destination& destination) {
-    std::vector<std::pair<const StoredRange*, int64_t>> blocks;
-    for (const StoredRange& range : array) {
-        for (int64_t block = 0; block * kBlockElements < range.count; block++) blocks.emplace_back(&range, block);
-    }
+void read_blocks(const ParameterLayout& layout, const StoredArray& array, const std::vector<Block>& blocks,
+                 const Destination& destination) {
     // A disk is only fast with many reads in flight, however few the cores.
     const bool cached = std::all_of(array.begin(), array.end(), [](const StoredRange& range) {
         return range.reader->file().is_cached(range.offset + range.bytes() / 2);
     });
     const int readers = std::min(cached ? thread_count() : Upload::most_threads(), kMostReaders);
     std::vector<HostMemory> buffers(readers);
-    const auto task = [&](int64_t i) {
-        read_block(layout, *blocks[i].first, blocks[i].second, buffers[thread_index()], destination);
-    };
+    const auto task = [&](int64_t i) { read_block(layout, blocks[i], buffers[thread_index()], destination); };
     parallel_for(int64_t(blocks.size()), task, readers);
+}
+
+// Reads elements for their checks alone.
+void pass_over(const Upload::Producer& fill, DType dtype, int64_t first_index, int64_t count) {
+    constexpr int64_t kPart = 1 << 14;
+    float buffer[kPart];
+    for (int64_t done = 0; done < count; done += kPart) {
+        fill({reinterpret_cast<std::byte*>(buffer), dtype, std::min(kPart, count - done)}, first_index + done);
+    }
+}
+
+std::vector<Piece> wanted_of(const Block& block, const ParameterLayout& layout, const Portion& portion) {
+    std::vector<Piece> wanted;
+    for (const Piece& piece : layout.pieces(block.first_index, block.count)) {
+        for (const Piece& part : portion.clip(piece)) wanted.push_back(part);
+    }
+    return wanted;
 }
 
 }  // namespace
 
+std::vector<Share> shares_to_read(const ParameterLayout& layout, const StoredArray& array, int64_t ranks) {
+    std::vector<Share> shares;
+    for (const Block& block : blocks_of(array)) {
+        const int64_t middle = block.first_index + block.count / 2;
+        add_shares(shares, layout.pieces(block.first_index, block.count),
+                   int64_t(double(middle) / double(layout.parameter_count()) * double(ranks)));
+    }
+    return shares;
+}
+
 void load_stored(Upload& upload, const ParameterLayout& layout, const StoredArray& array) {
-    read_blocks(layout, array,
-                [&](const StoredRange& range, int64_t first, int64_t count, const Upload::Producer& fill) {
-                    for (const Piece& piece : layout.pieces(first, count)) upload.write(piece, range.dtype, fill);
-                });
+    std::vector<Block> blocks = blocks_of(array);
+    const auto unwanted = [&](const Block& block) { return wanted_of(block, layout, upload.made()).empty(); };
+    blocks.erase(std::remove_if(blocks.begin(), blocks.end(), unwanted), blocks.end());
+    read_blocks(layout, array, blocks, [&](const Block& block, const Upload::Producer& fill) {
+        const DType dtype = block.range->dtype;
+        int64_t next = block.first_index;
+        for (const Piece& piece : wanted_of(block, layout, upload.made())) {
+            pass_over(fill, dtype, next, piece.first_index() - next);
+            upload.write(piece, dtype, fill);
+            next = piece.first_index() + piece.count();
+        }
+        pass_over(fill, dtype, next, block.first_index + block.count - next);
+    });
 }
 
 void verify_stored(const ParameterLayout& layout, const StoredArray& array) {
     int64_t bytes = 0;
     for (const StoredRange& range : array) bytes += range.bytes();
     Progress progress("verifying", bytes);
-    std::vector<std::vector<std::byte>> buffers(kMostReaders);
-    read_blocks(layout, array,
-                [&](const StoredRange& range, int64_t first, int64_t count, const Upload::Producer& fill) {
-                    std::vector<std::byte>& buffer = buffers[thread_index()];
-                    buffer.resize(count * size_of(range.dtype));
-                    fill({buffer.data(), range.dtype, count}, first);
-                    progress.advance(int64_t(buffer.size()));
-                });
+    read_blocks(layout, array, blocks_of(array), [&](const Block& block, const Upload::Producer& fill) {
+        pass_over(fill, block.range->dtype, block.first_index, block.count);
+        progress.advance(block.count * size_of(block.range->dtype));
+    });
 }
 
 // One thread: writes to one file take turns in the kernel anyway, and training keeps the other cores.
-std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, Progress* progress) {
+std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, int64_t first_index, int64_t count,
+                            Progress* progress) {
     std::vector<uint64_t> checksums;
-    const int64_t total = source.layout().parameter_count();
-    for (int64_t first = 0; first < total; first += kBlockElements) {
-        const Array values = source.read(first, std::min(kBlockElements, total - first));
+    for (int64_t first = first_index, end = first_index + count; first < end; first += kBlockElements) {
+        const Array values = source.read(first, std::min(kBlockElements, end - first));
         if (const int64_t bad = find_non_finite(values); bad >= 0) {
             fail("'%s' was not written, because %s is NaN or infinite; go on from an earlier checkpoint",
                  file.path().c_str(), source.layout().name_of(first + bad).c_str());

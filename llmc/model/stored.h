@@ -32,11 +32,17 @@ struct StoredRange {
 // Ranges of one dtype that cover every parameter once.
 using StoredArray = std::vector<StoredRange>;
 
+// Each rank takes a run of whole blocks, so that together they read every byte once.
+std::vector<Share> shares_to_read(const ParameterLayout& layout, const StoredArray& array, int64_t ranks);
+
+// Loading reads only the blocks that hold some of what the upload is to make.
 // Each throws DamagedFile on a wrong checksum, on a value that is not finite, or if the file cannot be read.
 void load_stored(Upload& upload, const ParameterLayout& layout, const StoredArray& array);
 void verify_stored(const ParameterLayout& layout, const StoredArray& array);
 
-// Writes the whole array from `offset` on, and returns its blocks' checksums. Values that are not finite are refused.
-std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, Progress* progress);
+// Writes a range of the array from `offset` on, and returns its blocks' checksums. Values that are not finite are
+// refused.
+std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, int64_t first_index, int64_t count,
+                            Progress* progress);
 
 }  // namespace llmc

@@ -40,7 +40,7 @@ void StagingBuffer::touch() const {
 int Upload::most_threads() { return std::max(thread_count(), 16); }
 
 Upload::Route Upload::choose_route(Device& device, int64_t bytes, const TransferSettings& settings) {
-    if (Device::is_host()) return Route::InPlace;
+    if (Device::is_host() || bytes == 0) return Route::InPlace;
     if (settings.staging == Staging::Auto) {
         return bytes <= settings.host_allowance() && !device.shares_host_memory() ? Route::Bulk : Route::Stream;
     }
@@ -52,20 +52,23 @@ Upload::Route Upload::choose_route(Device& device, int64_t bytes, const Transfer
 }
 
 Upload::Upload(Device& device, const ParameterLayout& layout, DType dtype, const TransferSettings& settings,
-               const std::string& what)
+               const std::string& what, Portion held, Portion made)
     : device_(device),
+      layout_(layout),
       dtype_(dtype),
-      bytes_(layout.device_count() * size_of(dtype)),
+      held_(std::move(held)),
+      made_(std::move(made)),
       grain_(choose_grain()),
       slot_elements_(grain_ + 1024),  // room for a part's remainder, in whole pages
-      route_(choose_route(device, bytes_, settings)),
-      progress_(what, layout.parameter_count() * size_of(dtype)),
+      route_(choose_route(device, made_.count() * size_of(dtype), settings)),
+      progress_(what, std::min(made_.count(), layout.parameter_count()) * size_of(dtype)),
       lanes_(most_threads()) {
     const int64_t ring_bytes = 2 * int64_t(lanes_.size()) * slot_elements_ * size_of(dtype);
-    if (route_ != Route::InPlace) staging_.emplace(device, route_ == Route::Bulk ? bytes_ : ring_bytes, "staging");
+    if (route_ != Route::InPlace)
+        staging_.emplace(device, route_ == Route::Bulk ? made_.count() * size_of(dtype) : ring_bytes, "staging");
     // The producers need not wait for the CUDA context until they have something to send.
     allocated_ = std::async(std::launch::async, [this, what] {
-        destination_ = DeviceBuffer(device_, bytes_, what.c_str());
+        destination_ = DeviceBuffer(device_, held_.count() * size_of(dtype_), what.c_str());
         if (route_ == Route::Stream) staging_->pin();
     });
     if (route_ == Route::InPlace) allocated_.get();
@@ -90,14 +93,13 @@ void Upload::send(int thread) {
 
 // Host memory that stands for the device elements [offset, offset + count).
 Array Upload::reserve(int64_t offset, int64_t count) {
-    if (route_ != Route::Stream) {
-        const Array whole{route_ == Route::Bulk ? staging_->data() : destination_.data(), dtype_};
-        return {whole.at(offset), dtype_, count};
-    }
+    if (route_ == Route::Bulk) return Array{staging_->data(), dtype_}.part(made_.place_of(offset), count);
+    const int64_t place = held_.place_of(offset);
+    if (route_ == Route::InPlace) return destination_.as(dtype_).part(place, count);
     const int thread = thread_index();
     Lane& lane = lanes_[thread];
-    if (offset != lane.first + lane.count || lane.count + count > slot_elements_) send(thread);
-    if (lane.count == 0) lane.first = offset;
+    if (place != lane.first + lane.count || lane.count + count > slot_elements_) send(thread);
+    if (lane.count == 0) lane.first = place;
     lane.count += count;
     return {slot_of(thread).at(lane.count - count), dtype_, count};
 }
@@ -116,10 +118,17 @@ void Upload::write(const Piece& piece, DType dtype, int64_t grain, const Produce
         }
         progress_.advance(place.bytes());
     }
-    const Slice& slice = *piece.slice;
-    if (piece.count() == 0 || piece.end != slice.count || slice.count == slice.reserved) return;
-    const Array padding = reserve(slice.offset + slice.count, slice.reserved - slice.count);
-    memset(padding.data, 0, padding.bytes());
+}
+
+void Upload::clear_padding() {
+    for (const Slice& slice : layout_.slices()) {
+        for (const Portion::Run& run : made_.clip(slice.offset + slice.count, slice.reserved - slice.count)) {
+            for (int64_t done = 0; done < run.count; done += grain_) {
+                const Array padding = reserve(run.offset + done, std::min(grain_, run.count - done));
+                memset(padding.data, 0, padding.bytes());
+            }
+        }
+    }
 }
 
 void Upload::generate(const Piece& piece, const std::function<void(Span<float>)>& produce) {
@@ -130,9 +139,14 @@ void Upload::generate(const Piece& piece, const std::function<void(Span<float>)>
 
 DeviceBuffer Upload::finish() {
     allocated_.get();
+    clear_padding();
     if (route_ == Route::Bulk) {
         staging_->pin();
-        lanes_[0].copies[0].emplace(device_).upload(destination_.data(), staging_->data(), bytes_);
+        CopyLane& copy = lanes_[0].copies[0].emplace(device_);
+        for (const Portion::Run& run : made_.runs()) {
+            const Array staged = Array{staging_->data(), dtype_}.part(run.place, run.count);
+            copy.upload(destination_.as(dtype_).at(held_.place_of(run.offset)), staged.data, staged.bytes());
+        }
     }
     for (int thread = 0; thread < int(lanes_.size()); thread++) {
         send(thread);
@@ -143,8 +157,18 @@ DeviceBuffer Upload::finish() {
     return std::move(destination_);
 }
 
-Download::Download(Device* device, const ParameterLayout& layout, const Array& source, DType dtype, int64_t most)
-    : layout_(layout), source_(source), dtype_(dtype) {
+DeviceBuffer gathered(Comm& comm, DeviceBuffer array, DType dtype, const std::vector<Share>& shares) {
+    if (comm.team().alone()) return array;
+    const Team::Waiting waiting(comm.team());
+    comm.all_gather(array.as(dtype), shares);
+    comm.wait();
+    comm.device().synchronize();
+    return array;
+}
+
+Download::Download(Device* device, const ParameterLayout& layout, const Array& source, DType dtype, int64_t most,
+                   const Portion* held)
+    : layout_(layout), source_(source), held_(held), dtype_(dtype) {
     if (!device || Device::is_host()) return;
     device->synchronize();
     staging_.emplace(*device, most * size_of(source.dtype), "staging").pin();
@@ -157,7 +181,7 @@ Array Download::read(int64_t first_index, int64_t count) {
         return Array{part.at(piece.first_index() - first_index), part.dtype, piece.count()};
     };
     const auto in_source = [&](const Piece& piece) {
-        return Array{source_.at(piece.offset()), source_.dtype, piece.count()};
+        return source_.part(held_ ? held_->place_of(piece.offset()) : piece.offset(), piece.count());
     };
 
     std::vector<Array> parts;

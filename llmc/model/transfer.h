@@ -10,7 +10,7 @@
 #include "llmc/base/host.h"
 #include "llmc/base/progress.h"
 #include "llmc/device.h"
-#include "llmc/model/layout.h"
+#include "llmc/model/portion.h"
 
 namespace llmc {
 
@@ -23,9 +23,10 @@ enum class Staging {
 struct TransferSettings {
     Staging staging = Staging::Auto;
     int64_t host_memory = 0;  // bytes; 0 is half of this rank's share of what is available
+    int64_t ranks_on_host = 1;
 
     int64_t host_allowance() const {
-        return host_memory > 0 ? host_memory : available_host_memory() / ranks_on_host() / 2;
+        return host_memory > 0 ? host_memory : available_host_memory() / ranks_on_host / 2;
     }
 };
 
@@ -54,8 +55,14 @@ public:
     // Fills `values`, whose first element has that global index.
     using Producer = std::function<void(const Array& values, int64_t first_index)>;
 
+    // The array has room for `held`. This rank fills `made`, which lies within that.
     Upload(Device& device, const ParameterLayout& layout, DType dtype, const TransferSettings& settings,
-           const std::string& what);
+           const std::string& what, Portion held, Portion made);
+    Upload(Device& device, const ParameterLayout& layout, DType dtype, const TransferSettings& settings,
+           const std::string& what)
+        : Upload(device, layout, dtype, settings, what, Portion(layout), Portion(layout)) {}
+
+    const Portion& made() const { return made_; }
 
     // The producer is called on consecutive parts of the piece. What it makes in `dtype` is converted.
     void write(const Piece& piece, DType dtype, const Producer& produce) { write(piece, dtype, grain_, produce); }
@@ -75,19 +82,21 @@ private:
     struct Lane {
         std::optional<CopyLane> copies[2];
         int slot = 0;
-        int64_t first = 0, count = 0;  // the device elements gathered in the current slot
+        int64_t first = 0, count = 0;  // the array's elements that are gathered in the current slot
         std::vector<std::byte> unconverted;
     };
 
     static Route choose_route(Device& device, int64_t bytes, const TransferSettings& settings);
     void write(const Piece& piece, DType dtype, int64_t grain, const Producer& produce);
     Array reserve(int64_t offset, int64_t count);
+    void clear_padding();
     Array slot_of(int thread);
     void send(int thread);
 
     Device& device_;
+    const ParameterLayout& layout_;
     DType dtype_;
-    int64_t bytes_;
+    Portion held_, made_;
     int64_t grain_, slot_elements_;
     Route route_;
     Progress progress_;
@@ -97,11 +106,16 @@ private:
     std::shared_future<void> allocated_;
 };
 
+// Completes an array of which each rank has made its shares.
+DeviceBuffer gathered(Comm& comm, DeviceBuffer array, DType dtype, const std::vector<Share>& shares);
+
 // Reads an array that is in device order back in global index order, a part at a time.
 class Download {
 public:
     // `device` is null if `source` is a copy on the host. A part is at most `most` elements, and comes in `dtype`.
-    Download(Device* device, const ParameterLayout& layout, const Array& source, DType dtype, int64_t most);
+    // `held` is what the source holds, if not everything.
+    Download(Device* device, const ParameterLayout& layout, const Array& source, DType dtype, int64_t most,
+             const Portion* held = nullptr);
 
     const ParameterLayout& layout() const { return layout_; }
     DType dtype() const { return dtype_; }
@@ -112,6 +126,7 @@ public:
 private:
     const ParameterLayout& layout_;
     Array source_;
+    const Portion* held_;
     DType dtype_;
     std::optional<StagingBuffer> staging_;
     std::optional<CopyLane> copy_;

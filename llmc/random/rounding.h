@@ -14,7 +14,7 @@ LLMC_HOST_DEVICE uint64_t mix64(uint64_t x) {
     return x ^ (x >> 31);
 }
 
-enum class RoundedBuffer : uint64_t { Weights, Gradients, FirstMoment, SecondMoment };
+enum class RoundedBuffer : uint64_t { Weights, Gradients, FirstMoment, SecondMoment, ReducedGradients };
 
 // A step's key extends by a buffer or by a micro-batch, whose numbers start past the buffers'.
 constexpr int64_t kFirstMicroBatchKey = 16;

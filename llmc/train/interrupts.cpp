@@ -50,8 +50,8 @@ void install(int number, void (*handler)(int)) {
 
 }  // namespace
 
-Interrupts::Interrupts(double start, double save_minutes, double max_minutes)
-    : start_(start), save_minutes_(save_minutes), max_minutes_(max_minutes), last_save_(start) {
+Interrupts::Interrupts(Team& team, double start, double save_minutes, double max_minutes)
+    : team_(team), start_(start), save_minutes_(save_minutes), max_minutes_(max_minutes), last_save_(start) {
     install(SIGTERM, on_stop);
     install(SIGINT, on_stop);
     install(SIGHUP, on_lost_output);
@@ -59,25 +59,41 @@ Interrupts::Interrupts(double start, double save_minutes, double max_minutes)
     install(SIGUSR1, on_save);
 }
 
+Interrupts::Requests Interrupts::own() const {
+    return {stop_signal, max_minutes_ > 0 && now() - start_ >= 60 * max_minutes_,
+            save_signal || (save_minutes_ > 0 && now() - last_save_ >= 60 * save_minutes_)};
+}
+
+bool Interrupts::has_news() const {
+    const Requests requests = own();
+    return requests.stop_signal != 0 || requests.time_is_up || requests.save;
+}
+
+void Interrupts::agree() {
+    const Requests mine = own();
+    agreed_.stop_signal = int(-team_.least(-mine.stop_signal));
+    const std::vector<double> votes = team_.sum({double(mine.time_is_up), double(mine.save)});
+    agreed_.time_is_up = votes[0] > 0;
+    agreed_.save = votes[1] > 0;
+}
+
 void Interrupts::check_signals() const {
-    if (const int number = stop_signal) {
+    if (const int number = current().stop_signal) {
         throw Stopped(strprintf("signal %d (%s)", number, strsignal(number)), kSignalStatus + number);
     }
 }
 
 void Interrupts::check_signals_and_clock() const {
     check_signals();
-    if (max_minutes_ > 0 && now() - start_ >= 60 * max_minutes_) {
+    if (current().time_is_up) {
         throw Stopped(strprintf("--max-minutes %g has passed", max_minutes_), 0);
     }
 }
 
-bool Interrupts::save_wanted() const {
-    return save_signal || (save_minutes_ > 0 && now() - last_save_ >= 60 * save_minutes_);
-}
+bool Interrupts::save_wanted() const { return current().save; }
 
 void Interrupts::saved() {
-    save_signal = false;
+    save_signal = agreed_.save = false;
     last_save_ = now();
 }
 

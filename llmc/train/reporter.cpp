@@ -26,14 +26,14 @@ Reporter::Reporter(int64_t steps, int64_t tokens_per_step, std::optional<double>
     : steps_(steps), tokens_per_step_(tokens_per_step), ideal_seconds_(ideal_seconds), logs_(std::move(logs)) {}
 
 void Reporter::validation(int64_t step, double loss) {
-    printf("val loss %f\n", loss);
+    say("val loss %f\n", loss);
     write_logs(strprintf("s:%ld tel:%.4f", step, loss),
                strprintf(R"({"step":%ld,"val_loss":%s})", step, json_number(loss).c_str()));
 }
 
 void Reporter::hellaswag(int64_t step, int64_t correct, int64_t examples) {
     const double accuracy = double(correct) / double(examples);
-    printf("HellaSwag: %ld/%ld = %f\n", correct, examples, accuracy);
+    say("HellaSwag: %ld/%ld = %f\n", correct, examples, accuracy);
     write_logs(strprintf("s:%ld eval:%.4f", step, accuracy),
                strprintf(R"({"step":%ld,"hellaswag":%.9g})", step, accuracy));
 }
@@ -50,11 +50,11 @@ void Reporter::step(int64_t step, const StepResult& r) {
     }
     steps_seen_++;
 
-    if (!r.verdict.apply()) printf("skipping update due to %s\n", r.verdict.reason_to_skip.c_str());
+    if (!r.verdict.apply()) say("skipping update due to %s\n", r.verdict.reason_to_skip.c_str());
     const std::string mfu = ideal_seconds_ ? strprintf("%.1f%%", 100 * *ideal_seconds_ / r.seconds) : "n/a";
-    printf("step %4ld/%ld | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %s bf16 MFU | %.0f tok/s%s\n",
-           step + 1, steps_, r.loss, r.verdict.loss_z, r.norm, r.verdict.norm_z, r.learning_rate, 1e3 * r.seconds,
-           mfu.c_str(), rate, time_left(double((steps_ - step - 1) * tokens_per_step_) / rate).c_str());
+    say("step %4ld/%ld | loss %7.6f (%+.2fz)| norm %6.4f (%+.2fz)| lr %.2e | %.2f ms | %s bf16 MFU | %.0f tok/s%s\n",
+        step + 1, steps_, r.loss, r.verdict.loss_z, r.norm, r.verdict.norm_z, r.learning_rate, 1e3 * r.seconds,
+        mfu.c_str(), rate, time_left(double((steps_ - step - 1) * tokens_per_step_) / rate).c_str());
     write_logs(
         strprintf("s:%ld trl:%.4f lr:%.6f norm:%.2f", step, r.loss, r.learning_rate, r.norm),
         strprintf(
@@ -66,7 +66,7 @@ void Reporter::step(int64_t step, const StepResult& r) {
 
 void Reporter::gpu(const std::string& telemetry) {
     if (!telemetry.empty()) {
-        printf("    %s\n", telemetry.c_str());
+        say("    %s\n", telemetry.c_str());
     } else if (!std::exchange(telemetry_missed_, true)) {
         notice("-lg shows nothing here: it needs a GPU and the driver's libnvidia-ml.so.1");
     }
@@ -74,7 +74,7 @@ void Reporter::gpu(const std::string& telemetry) {
 
 void Reporter::finish() const {
     const double average = steps_seen_ > 1 ? later_seconds_ / double(steps_seen_ - 1) : first_seconds_;
-    printf("total average iteration time: %f ms\n", 1e3 * average);
+    say("total average iteration time: %f ms\n", 1e3 * average);
 }
 
 // A log line is not worth a run.

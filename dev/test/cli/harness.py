@@ -68,12 +68,17 @@ class Output:
 
 
 def command(flags, build):
-    return [ROOT / "build" / build / "train_gpt2", *shlex.split(flags)]
+    words = shlex.split(flags)
+    # Timing every candidate is slow in emulation. test_tuning.py turns it back on.
+    if build.startswith("emulated") and words[:1] not in (["generate"], ["eval"], ["inspect"]):
+        words = ["--tune", "off", *words]
+    return [ROOT / "build" / build / "train_gpt2", *words]
 
 
 def environment(variables=None):
     # Tests run side by side, and threads that spin while they wait would starve each other.
-    return {**os.environ, "OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", **(variables or {})}
+    merged = {**os.environ, "OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive", **(variables or {})}
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 def train(flags, build="cpu-checked", status=0, env=None, **options):

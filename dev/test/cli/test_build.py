@@ -53,6 +53,22 @@ def test_architectures_follow_the_flag_then_the_gpu_then_a_default():
 
 
 @needs_nvcc
+def test_nccl_counts_only_if_it_links():
+    assert "ranks: NCCL" in run("dev/make/find_cuda.sh", "fp32")
+    text = run("dev/make/find_cuda.sh", "fp32", CXX=compiler_without("lnccl"))
+    assert "ranks: one only (NCCL" in text
+    assert "no_comm.cpp" in text
+    assert "lnccl" not in run("dev/make/find_cuda.sh", "fp32", NO_MULTI_GPU="1")
+
+
+def test_mpi_counts_only_if_it_links():
+    assert "-lmpi" in run("dev/make/find_mpi.sh")
+    assert "MPI does not link" in run("dev/make/find_mpi.sh", CXX=compiler_without("lmpi"))
+    assert "MPI does not link" in run("dev/make/find_mpi.sh", OPENMPI_DIR="/nowhere")
+    assert "no_session.cpp" in run("dev/make/find_mpi.sh", NO_USE_MPI="1")
+
+
+@needs_nvcc
 def test_a_build_without_cudnn_says_what_it_lacks():
     text = run("dev/make/find_cuda.sh", "bf16", CXX=compiler_without("libcudnn"), USE_CUDNN="1")
     assert "cuDNN 9 does not link" in text

@@ -72,7 +72,8 @@ def test_whole_numbers_may_have_an_exponent():
         ("--top-k 5", ["--top-k does not apply to training"]),
         ("-y 1", ["-y 1 needs -o"]),
         ("-y 1 -o run --init-only", ["--init-only", "-y 1"]),
-        ("-pn 2", ["-pn 2", "one process"]),
+        ("--timeout 0", ["--timeout", "'0'"]),
+        ("--optimizer sgd", ["adamw|muon"]),
     ],
 )
 def test_bad_usage(flags, words):
@@ -81,8 +82,8 @@ def test_bad_usage(flags, words):
 
 
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_a_launcher_with_several_ranks_is_refused(variable):
-    refused(QUICK, variable, "one process", status=2, env={variable: "8"})
+def test_half_a_launchers_environment_is_refused(variable):
+    refused(QUICK, variable, "-pn 1", status=2, env={variable: "8"})
 
 
 def test_one_process_takes_the_flags_of_llmcs_recipes():

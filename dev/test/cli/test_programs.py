@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import ROOT, environment, on_gpu
+from harness import ROOT, Output, environment, on_gpu
 
 
 def run_tests(program, *arguments, env=None, under=()):
@@ -25,6 +25,21 @@ def run_tests(program, *arguments, env=None, under=()):
 )
 def test_back_end(build, tests):
     run_tests(f"{build}/test_gpt2", f"--gtest_filter={tests}")
+
+
+def test_the_profiling_program_takes_two_steps():
+    flags = ["-e", "gpt2:l1,c16,h1,t16,v257", "-b", "2"]
+    out = subprocess.check_output([ROOT / "build/emulated-bf16/profile_gpt2", *flags], text=True, env=environment())
+    warm_up, profiled = Output(out).column(r"^\S+ loss (\S+),")
+    assert profiled < warm_up
+
+
+def test_the_kernel_benchmark_lists_every_op():
+    flags = ["-e", "gpt2:l1,c16,h1,t16,v257", "-b", "2"]
+    out = subprocess.check_output([ROOT / "build/cpu/bench_kernels", *flags], text=True, env=environment())
+    shares = Output(out).column(r"(\S+)%$")
+    assert len(shares) == 18
+    assert sum(shares) == pytest.approx(100, abs=1)
 
 
 def test_host_code():

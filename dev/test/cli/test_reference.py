@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import assert_close, encode, gpt2tool, random_texts, shared_file, train, write_shard
+from harness import assert_close, encode, gpt2tool, random_texts, random_tokens, shared_file, train, write_shard
 
 pytestmark = pytest.mark.reference
 
@@ -57,6 +57,29 @@ def test_logits_and_the_greedy_continuation(peer):
     assert logits.argmax(1).tolist() == continuation
     if model.config.vocab_size == 50257:  # a random model's bytes are not text
         assert text == tokenizer.decode(continuation) + "\n"
+
+
+def test_a_muon_step_on_a_tiny_model():
+    import torch
+
+    gpt2tool(f"import {make_tiny()} -o model.bin")
+    model, _ = load("tiny")
+    tokens = random_tokens(257, model.config.vocab_size).tolist()
+    write_shard("batch.bin", tokens)
+    logits = model(torch.tensor(tokens[:-1]).view(4, 64)).logits
+    torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(tokens[1:])).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    matrices = {name: p for name, p in model.named_parameters() if p.dim() == 2 and ".h." in name}
+    before = {name: p.detach().clone() for name, p in matrices.items()}
+    torch.optim.Muon(matrices.values(), lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw").step()
+
+    train(f"{OVERFIT} -j batch.bin -x 1 -l 0.01 -c 0.1 --optimizer muon -o run", "cpu")
+    gpt2tool("export run -o exported")
+    ours = dict(load("exported")[0].named_parameters())
+    # PyTorch rounds each of its fifteen products to BF16, and the quintic magnifies that several times.
+    errors = [float(((ours[name] - p).norm() / (p - before[name]).norm()).detach()) for name, p in matrices.items()]
+    print("relative errors:", errors)
+    assert_close(errors, [0] * 8, 8 * 2**-8)
 
 
 def test_ten_steps_and_the_exported_result(peer):

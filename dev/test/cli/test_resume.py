@@ -203,8 +203,8 @@ def test_the_format_is_as_documented_and_may_be_split_among_ranks(unbroken):
 
 def test_a_newer_format_is_refused_not_passed_over(unbroken):
     path = "unbroken/state_00000006_00000.bin"
-    write_state(path, *read_state(path), version=2)
-    refused("-o unbroken -y 1", path, "version 2", "newer release")
+    write_state(path, *read_state(path), version=3)
+    refused("-o unbroken -y 1", path, "version 3", "newer release")
 
 
 def test_the_checkpoint_of_format_version_1_always_opens():

@@ -60,7 +60,6 @@ def test_the_ring_is_bounded_at_any_thread_count():
     [
         ("", {}, True),
         ("--host-memory 0.001", {}, False),
-        ("", {"LOCAL_WORLD_SIZE": "1000000"}, False),
         ("", {"EMULATED_INTEGRATED": "1"}, False),
     ],
 )

@@ -1,5 +1,6 @@
 // cuBLASLt as plain loops, by its documented conventions: column-major, with the epilogue after the sum.
 #include <cublasLt.h>
+#include <cuda_fp8.h>
 
 #include <algorithm>
 #include <vector>
@@ -14,11 +15,17 @@ struct EmulatedProduct {
     cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
     void *bias = nullptr, *aux = nullptr;
     int64_t aux_stride = 0;
+    const float *a_scale = nullptr, *b_scale = nullptr;
+    int8_t fast_accumulation = 0;
 };
 
 struct EmulatedLayout {
     cudaDataType_t type;
     int64_t rows, columns, stride;
+    int32_t batch = 1;
+    int64_t batch_stride = 0;
+
+    int64_t element_bytes() const { return type == CUDA_R_32F ? 4 : type == CUDA_R_16BF ? 2 : 1; }
 };
 
 struct EmulatedPreference {
@@ -53,8 +60,15 @@ struct Matrix {
     void* data;
     EmulatedLayout layout;
 
+    Matrix of_batch(int64_t index) const {
+        return {static_cast<char*>(data) + index * layout.batch_stride * layout.element_bytes(), layout};
+    }
+
     float get(int64_t row, int64_t column) const {
         const int64_t at = column * layout.stride + row;
+        if (layout.element_bytes() == 1)
+            return emulator::from_fp8(static_cast<uint8_t*>(data)[at],
+                                      layout.type == CUDA_R_8F_E4M3 ? __NV_E4M3 : __NV_E5M2);
         return layout.type == CUDA_R_32F ? static_cast<float*>(data)[at] : to_float(static_cast<bf16*>(data)[at]);
     }
 
@@ -107,11 +121,14 @@ float apply_epilogue(const EmulatedProduct& p, cudaDataType_t type, int64_t row,
     return float(value * (gelu(x + step) - gelu(x - step)) / (2 * step));
 }
 
-void multiply(const EmulatedProduct& p, float alpha, Matrix a, Matrix b, float beta, Matrix c, Matrix d) {
+// Like real ones, the candidates differ in their last digits.
+void multiply(const EmulatedProduct& p, int candidate, float alpha, Matrix a, Matrix b, float beta, Matrix c,
+              Matrix d) {
     const int64_t m = d.layout.rows, n = d.layout.columns;
     const int64_t k = p.transpose_a == CUBLAS_OP_N ? a.layout.columns : a.layout.rows;
     const std::vector<float> left = a.lines(p.transpose_a == CUBLAS_OP_N, m, k);
     const std::vector<float> right = b.lines(p.transpose_b == CUBLAS_OP_T, n, k);
+    alpha *= (p.a_scale ? *p.a_scale * *p.b_scale : 1) * (1 + 0x1p-22F * float(candidate));
     for (int64_t column = 0; column < n; column++) {
         for (int64_t row = 0; row < m; row++) {
             const float value =
@@ -119,6 +136,16 @@ void multiply(const EmulatedProduct& p, float alpha, Matrix a, Matrix b, float b
             d.set(row, column, apply_epilogue(p, d.layout.type, row, column, value));
         }
     }
+}
+
+// What Hopper's FP8 kernels ask for.
+bool is_supported(const EmulatedProduct& p, const EmulatedLayout& a, const EmulatedLayout& b) {
+    if (a.element_bytes() != 1) return a.type == b.type && !p.a_scale && !p.b_scale;
+    const auto aligned = [](const float* scale) { return scale && reinterpret_cast<uintptr_t>(scale) % 16 == 0; };
+    return emulator::number_setting("CAPABILITY", 90) >= 89 && b.element_bytes() == 1 &&
+           (a.type == CUDA_R_8F_E4M3 || b.type == CUDA_R_8F_E4M3) && p.transpose_a == CUBLAS_OP_T &&
+           p.transpose_b == CUBLAS_OP_N && a.stride % 16 == 0 && a.columns % 16 == 0 && aligned(p.a_scale) &&
+           aligned(p.b_scale);
 }
 
 }  // namespace
@@ -145,6 +172,13 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDa
     return create(layout, {type, int64_t(rows), int64_t(columns), stride});
 }
 
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
+                                                cublasLtMatrixLayoutAttribute_t attribute, const void* value,
+                                                size_t bytes) {
+    return attribute == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT ? assign(layout->batch, value, bytes)
+                                                           : assign(layout->batch_stride, value, bytes);
+}
+
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t attribute,
                                               const void* value, size_t bytes) {
     switch (attribute) {
@@ -153,6 +187,9 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product, cubl
         case CUBLASLT_MATMUL_DESC_EPILOGUE: return assign(product->epilogue, value, bytes);
         case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return assign(product->bias, value, bytes);
         case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return assign(product->aux, value, bytes);
+        case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return assign(product->a_scale, value, bytes);
+        case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return assign(product->b_scale, value, bytes);
+        case CUBLASLT_MATMUL_DESC_FAST_ACCUM: return assign(product->fast_accumulation, value, bytes);
         default: return assign(product->aux_stride, value, bytes);
     }
 }
@@ -168,13 +205,14 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product,
-                                              cublasLtMatrixLayout_t /*a*/, cublasLtMatrixLayout_t /*b*/,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t /*d*/,
-                                              cublasLtMatmulPreference_t preference, int /*wanted*/,
+                                              cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t* results, int* found) {
     if (product->aux && !emulator::number_setting("GELU_EPILOGUES", 1)) return CUBLAS_STATUS_NOT_SUPPORTED;
-    results[0] = {{preference->alignment}};
-    *found = 1;
+    if (!is_supported(*product, *a, *b)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    *found = std::min(wanted, 2);
+    for (int i = 0; i < *found; i++) results[i] = {{preference->alignment, i}, CUBLAS_STATUS_SUCCESS};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -186,14 +224,22 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
                               cudaStream_t stream) {
     emulator::require_device_memory(workspace, workspace_bytes);
     const auto operand = [&](const void* data, cublasLtMatrixLayout_t layout) {
-        emulator::require_device_memory(data, layout->columns * layout->stride * (layout->type == CUDA_R_32F ? 4 : 2));
+        emulator::require_device_memory(
+            data,
+            ((layout->batch - 1) * layout->batch_stride + layout->columns * layout->stride) * layout->element_bytes());
         if (reinterpret_cast<uintptr_t>(data) % std::max(algo->alignment, 16U) != 0)
             emulator::misuse("a misaligned operand");
         return Matrix{const_cast<void*>(data), *layout};
     };
     emulator::queue(stream,
-                    [p = *product, scale = *static_cast<const float*>(alpha), left = operand(a, a_layout),
-                     right = operand(b, b_layout), keep = *static_cast<const float*>(beta), old = operand(c, c_layout),
-                     result = operand(d, d_layout)] { multiply(p, scale, left, right, keep, old, result); });
+                    [p = *product, candidate = algo->index, scale = *static_cast<const float*>(alpha),
+                     left = operand(a, a_layout), right = operand(b, b_layout), keep = *static_cast<const float*>(beta),
+                     old = operand(c, c_layout), result = operand(d, d_layout)] {
+                        for (int64_t i = 0; i < result.layout.batch; i++) {
+                            multiply(p, candidate, scale, left.of_batch(i), right.of_batch(i), keep, old.of_batch(i),
+                                     result.of_batch(i));
+                        }
+                        emulator::spend(candidate == emulator::number_setting("FASTEST", 0) ? 1 : 2);
+                    });
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -15,6 +15,9 @@ int64_t number_setting(const char* name, int64_t otherwise);
 // Work runs as late as CUDA allows: when somebody waits for it.
 void queue(cudaStream_t stream, std::function<void()> work);
 
+// Queued work says how long it would take, so that the tuner has something to measure.
+void spend(double milliseconds);
+
 // Ends the program unless the bytes lie within one device allocation.
 void require_device_memory(const void* memory, size_t bytes);
 

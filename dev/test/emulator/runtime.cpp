@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <vector>
@@ -22,6 +23,7 @@ struct EmulatedStream {
 struct EmulatedEvent {
     cudaStream_t stream = nullptr;
     uint64_t position = 0;
+    std::shared_ptr<double> time = nullptr;
 };
 
 namespace emulator {
@@ -34,6 +36,16 @@ Ranges allocations, pinned;
 std::set<cudaStream_t> streams;
 std::map<const void*, size_t> shared_allowance;
 size_t allocated = 0;
+double elapsed = 0;
+int runs_under_way = 0;
+
+// A process uses one GPU, and each of its threads has to choose that one.
+int process_device = 0;
+thread_local int thread_device = 0;
+
+void require_bound_thread() {
+    if (thread_device != process_device) misuse("a thread that uses another GPU than its process");
+}
 
 // Printed at exit if EMULATED_REPORT is set, for tests of how memory is used.
 struct Report {
@@ -59,12 +71,15 @@ void protect(const char* memory, size_t bytes, int access) {
 
 void run_until(cudaStream_t stream, uint64_t position) {
     if (stream->finished >= position) return;
-    for (const auto& [memory, bytes] : allocations) protect(memory, bytes, PROT_READ | PROT_WRITE);
+    const auto protect_all = [](int access) {
+        for (const auto& [memory, bytes] : allocations) protect(memory, bytes, access);
+    };
+    if (runs_under_way++ == 0) protect_all(PROT_READ | PROT_WRITE);
     for (; stream->finished < position; stream->finished++) {
         stream->pending.front()();
         stream->pending.pop_front();
     }
-    for (const auto& [memory, bytes] : allocations) protect(memory, bytes, PROT_NONE);
+    if (--runs_under_way == 0) protect_all(PROT_NONE);
 }
 
 uint64_t end_of(cudaStream_t stream) { return stream->finished + stream->pending.size(); }
@@ -90,9 +105,12 @@ void misuse(const char* what) {
 
 void queue(cudaStream_t stream, std::function<void()> work) {
     const std::lock_guard lock(mutex);
+    require_bound_thread();
     if (streams.count(stream) == 0) misuse("work on the default stream, or on a destroyed one");
     stream->pending.push_back(std::move(work));
 }
+
+void spend(double milliseconds) { elapsed += milliseconds; }
 
 void require_device_memory(const void* memory, size_t bytes) {
     const std::lock_guard lock(mutex);
@@ -111,7 +129,10 @@ cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel, s
                        config.blockDim.x <= 1024 &&
                        config.dynamicSmemBytes <= std::max(size_t{48} * 1024, shared_allowance[kernel]);
     if (!valid) return cudaErrorInvalidValue;
-    queue(config.stream, [config, thread = std::move(thread)] { run_grid(config, thread); });
+    queue(config.stream, [config, thread = std::move(thread)] {
+        run_grid(config, thread);
+        spend(0.1);
+    });
     return cudaSuccess;
 }
 
@@ -140,19 +161,27 @@ cudaError_t cudaGetDeviceCount(int* count) {
     return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
 }
 
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) {
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     const auto capability = int(number_setting("CAPABILITY", 90));
-    *properties = {{}, capacity(), capability / 10, capability % 10, 3, int(number_setting("INTEGRATED", 0)), 0, 1, 0};
+    *properties = {{},
+                   capacity(),
+                   kMostSharedBytes,
+                   capability / 10,
+                   capability % 10,
+                   3,
+                   int(number_setting("INTEGRATED", 0)),
+                   0,
+                   1 + device,
+                   0};
     snprintf(properties->name, sizeof properties->name, "%s", setting("NAME", "emulated GPU").c_str());
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
-    *value = int(number_setting("CAPABILITY", 90) / 10);
+cudaError_t cudaSetDevice(int device) {
+    const std::lock_guard lock(mutex);
+    process_device = thread_device = device;
     return cudaSuccess;
 }
-
-cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
     const std::lock_guard lock(mutex);
@@ -163,6 +192,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
     const std::lock_guard lock(mutex);
+    require_bound_thread();
     if (allocated + bytes > capacity() || posix_memalign(memory, getpagesize(), bytes) != 0) {
         return cudaErrorMemoryAllocation;
     }
@@ -187,6 +217,7 @@ cudaError_t cudaFree(void* memory) {
 
 cudaError_t cudaHostRegister(void* host, size_t bytes, unsigned /*flags*/) {
     const std::lock_guard lock(mutex);
+    require_bound_thread();
     if (!number_setting("PINNING", 1)) return cudaErrorMemoryAllocation;
     pinned[static_cast<char*>(host)] = bytes;
     size_t total = 0;
@@ -211,7 +242,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     const bool upload = kind == cudaMemcpyHostToDevice;
     require_device_memory(upload ? to : from, bytes);
     queue(stream, [=] { memcpy(to, from, bytes); });
-    const bool pageable = !within(pinned, upload ? from : to, bytes);
+    const bool pageable = kind != cudaMemcpyDeviceToDevice && !within(pinned, upload ? from : to, bytes);
     if (upload) {
         report.uploads++;
         report.uploaded += bytes;
@@ -222,7 +253,24 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
     const std::lock_guard lock(mutex);
+    require_bound_thread();
     streams.insert(*stream = new EmulatedStream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+    *least = *greatest = 0;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
+    return cudaStreamCreateWithFlags(stream, flags);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+    queue(stream, [recorded = *event] {
+        if (streams.count(recorded.stream)) run_until(recorded.stream, recorded.position);
+    });
     return cudaSuccess;
 }
 
@@ -240,20 +288,27 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-    *event = new EmulatedEvent;
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+    *event = new EmulatedEvent{nullptr, 0, flags & cudaEventDisableTiming ? nullptr : std::make_shared<double>()};
     return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     const std::lock_guard lock(mutex);
-    *event = {stream, end_of(stream)};
+    if (event->time) queue(stream, [time = event->time] { *time = elapsed; });
+    *event = {stream, end_of(stream), event->time};
     return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     const std::lock_guard lock(mutex);
     if (event->stream) run_until(event->stream, event->position);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+    if (!start->time || !end->time || end->stream->finished < end->position) return cudaErrorInvalidValue;
+    *milliseconds = float(*end->time - *start->time);
     return cudaSuccess;
 }
 

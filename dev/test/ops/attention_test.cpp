@@ -9,13 +9,18 @@ struct AttentionTest : OpTest {
         OpsConfig config;
         config.attention = s;
         config.allow_cudnn = allow_cudnn;
+        const auto spare = nans({allow_cudnn && s.B == 2 ? 9 << 10 : 1, 1 << 10});  // cuDNN works in a large one
+        config.spare_bytes = spare.bytes();
         configure(config);
         const int64_t N = s.B * s.T, C = s.H * s.D;
         const AttentionActivations a{random({N, 3 * C}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T})};
         const auto dy = random({N, C}), dqkv = nans({N, 3 * C});
         const reference::Attended want = reference::attention(get(a.qkv), get(dy), s.T, s.H, s.D);
         ops->attention(a);
-        ops->attention_backward(dqkv, dy, a);
+        const auto dbias = random_grad({3 * C}, true);
+        ops->attention_backward(dqkv, dbias, dy, a, spare);
+        EXPECT_TRUE(
+            close(get(dbias), reference::column_sums(get(dqkv), 3 * C), 2e-6, 1e-6 * double(N) * sigma * sigma));
 
         // Scores have an FP32 error that grows with sigma^2. In BF16, the backward pass reads the rounded y,
         // and cuDNN also rounds the probabilities: each is an error of one rounding of the largest terms.

@@ -40,6 +40,22 @@ inline Values read(Device& device, const Array& array) {
     return {values.begin(), values.end()};
 }
 
+inline double largest_magnitude(const Values& values) {
+    double largest = 0;
+    for (const double value : values) largest = std::max(largest, std::abs(value));
+    return largest;
+}
+
+// The norm of the difference over the norm of `want`. NaN if either holds one.
+inline double relative_error(const Values& got, const Values& want) {
+    double errors = 0, squares = 0;
+    for (size_t i = 0; i < want.size(); i++) {
+        errors += (got.at(i) - want[i]) * (got[i] - want[i]);
+        squares += want[i] * want[i];
+    }
+    return std::sqrt(errors / squares);
+}
+
 class OpTest : public testing::Test {
 protected:
     void SetUp() override { configure({}); }
@@ -99,6 +115,25 @@ protected:
         return {array(tensor).data, kDTypeOf<T>, tensor.shape, RoundingKey().with(key), 0};
     }
 
+    // A sum that begins here must overwrite whatever it finds.
+    template <size_t Rank>
+    Grad<Rank> random_grad(const int64_t (&shape)[Rank], bool begins) {
+        Grad<Rank> grad = as_grad(begins ? nans<float>(shape) : random<float>(shape));
+        grad.begins = begins;
+        return grad;
+    }
+
+    template <int Rank>
+    Values get(const Grad<Rank>& grad) {
+        return read(device, {grad.data, grad.dtype, Tensor<char, Rank>{nullptr, grad.shape}.size()});
+    }
+
+    // What the gradient must be after `values` are added to it.
+    template <int Rank>
+    Values after_adding(const Grad<Rank>& grad, const Values& values) {
+        return grad.begins ? values : reference::add(get(grad), values);
+    }
+
     template <class T, int Rank>
     Values get(Tensor<T, Rank> tensor) {
         return read(device, array(tensor));
@@ -108,6 +143,15 @@ protected:
         std::vector<int32_t> tokens(count);
         for (int32_t& token : tokens) token = int32_t(rng() % V);
         return tokens;
+    }
+
+    bool has_fp8() const {
+        try {
+            device.require_fp8();
+            return kBf16;
+        } catch (const Error&) {
+            return false;
+        }
     }
 
     Device device;

@@ -1,5 +1,6 @@
 // The layers with parameters, against the FP64 reference. Gradients start from random values,
-// which shows that they are added to. A sum of n terms of order one gets 1e-6 n of absolute error.
+// which shows that they are added to, or from NaN where their sum begins. A sum of n terms of order one gets 1e-6 n of
+// absolute error.
 #include "dev/test/ops/harness.h"
 
 namespace llmc {
@@ -13,25 +14,26 @@ struct Product {
 constexpr Product kProducts[] = {{1, 8, 8}, {111, 72, 200}, {7, 200, 1008}, {803, 24, 40}};
 
 struct LinearTest : OpTest {
-    void check_backward(const Product& p, bool through_gelu) {
+    void check_backward(const Product& p, bool through_gelu, bool begins) {
         SCOPED_TRACE(strprintf("N %ld, I %ld, O %ld", p.N, p.I, p.O));
         const auto x = random({p.N, p.I}), w = random({p.O, p.I}), dy = random({p.N, p.O}), pre = random({p.N, p.I}, 2);
-        const auto dw = random<float>({p.O, p.I});
-        const auto dbias = random<float>({p.O});
-        const Values want_dw = add(get(dw), linear(transpose(get(dy), p.O), transpose(get(x), p.I), {}, p.N));
-        const Values want_dbias = add(get(dbias), column_sums(get(dy), p.O));
+        const auto dw = random_grad({p.O, p.I}, begins);
+        const Values want_dw = after_adding(dw, linear(transpose(get(dy), p.O), transpose(get(x), p.I), {}, p.N));
         const Values want_dx = linear(get(dy), transpose(get(w), p.I), {}, p.O);
         if (through_gelu) {
+            const auto dbias = random_grad({p.I}, begins);
+            const Values dbias_before = after_adding(dbias, Values(p.I));
             // In place, as the model calls it. Unfused, the product is rounded before the GELU's slope applies.
-            ops->gelu_linear_backward(x, {as_grad(dw), as_grad(dbias)}, dy, x, pre, {w, {}});
+            ops->gelu_linear_backward(x, dbias, dw, dy, x, pre, w);
             EXPECT_TRUE(close(get(x), gelu_backward(want_dx, get(pre)), 2 * kRounding, 1e-6 * double(p.O + 8)));
+            EXPECT_TRUE(close(get(dbias), add(dbias_before, column_sums(get(x), p.I)), 2e-6,
+                              1e-6 * double(p.N) * std::sqrt(p.O)));
         } else {
             const auto dx = nans({p.N, p.I});
-            ops->linear_backward(dx, {as_grad(dw), as_grad(dbias)}, dy, x, {w, {}});
+            ops->linear_backward(dx, dw, dy, x, w);
             EXPECT_TRUE(close(get(dx), want_dx, kRounding, 1e-6 * double(p.O)));
         }
         EXPECT_TRUE(close(get(dw), want_dw, 2e-6, 1e-6 * double(p.N)));
-        EXPECT_TRUE(close(get(dbias), want_dbias, 2e-6, 1e-6 * double(p.N)));
     }
 };
 
@@ -48,7 +50,10 @@ TEST_F(LinearTest, ForwardWithAndWithoutBias) {
 }
 
 TEST_F(LinearTest, Backward) {
-    for (const Product& product : kProducts) check_backward(product, false);
+    for (const Product& product : kProducts) {
+        check_backward(product, false, false);
+        check_backward(product, true, true);
+    }
 }
 
 TEST_F(LinearTest, GeluAtEveryFusionLevel) {
@@ -64,7 +69,7 @@ TEST_F(LinearTest, GeluAtEveryFusionLevel) {
         EXPECT_TRUE(close(get(pre), want, kRounding, 1e-5));
         // Unfused, the input is rounded too; on the negative side that is an absolute error.
         EXPECT_TRUE(close(get(y), gelu(want), 2.5 * kRounding, kRounding / 4 + 1e-5)) << fusion;
-        check_backward(kProducts[1], true);
+        check_backward(kProducts[1], true, false);
     }
 }
 
@@ -104,17 +109,26 @@ TEST_F(OpTest, LayernormBackward) {
     for (const auto& [N, C] : kNormShapes) {
         SCOPED_TRACE(C);
         const auto gain = random({C}), bias = random({C});
-        const auto dgain = random<float>({C}), dbias = random<float>({C});
+        const auto dgain = random_grad({C}, N == 9), dbias = random_grad({C}, N == 9),
+                   dbranch = random_grad({C}, N == 9);
         const auto dy = random({N, C}), dx = random({N, C});
         const NormActivations a{random({N, C}, 2, 3), nans({N, C}), nans<float>({N, 2})};
         const NormGradients want = layernorm_backward(get(dy), get(a.x), get(gain));
-        const Values want_dx = add(get(dx), want.dx), want_dgain = add(get(dgain), want.dgain);
-        const Values want_dbias = add(get(dbias), column_sums(get(dy), C));
+        const Values want_dx = add(get(dx), want.dx), want_dgain = after_adding(dgain, want.dgain);
+        const Values want_dbias = after_adding(dbias, column_sums(get(dy), C));
+        const Values want_dbranch = after_adding(dbranch, column_sums(get(dx), C));
         ops->layernorm(a, {gain, bias});
-        ops->layernorm_backward(dx, {as_grad(dgain), as_grad(dbias)}, dy, a, {gain, bias});
+        ops->branch_layernorm_backward(dx, dbranch, {dgain, dbias}, dy, a, {gain, bias});
         EXPECT_TRUE(close(get(dx), want_dx, kRounding, 2e-5));
         EXPECT_TRUE(close(get(dgain), want_dgain, 1e-5, 1e-6 * double(N + 8)));
         EXPECT_TRUE(close(get(dbias), want_dbias, 2e-6, 1e-6 * double(N)));
+        EXPECT_TRUE(close(get(dbranch), want_dbranch, 2e-6, 1e-6 * double(N)));
+
+        const auto fresh = nans({N, C});
+        const Norm<Grad> begun{random_grad({C}, true), random_grad({C}, true)};
+        ops->layernorm_backward(fresh, begun, dy, a, {gain, bias});
+        EXPECT_TRUE(close(get(fresh), want.dx, kRounding, 2e-5));
+        EXPECT_TRUE(close(get(begun.gain), want.dgain, 1e-5, 1e-6 * double(N + 8)));
     }
 }
 
@@ -164,7 +178,8 @@ TEST_F(OpTest, LeanGradientsKeepSmallContributions) {
     const auto dbias = rounded(Values(C, 1), {C});
     const int32_t token = 0;
     for (int micro = 0; micro < kMicroBatches; micro++) {
-        ops->linear_backward(dx, {as_grad(dw, micro), as_grad(dbias, micro)}, dy, x, {w, {}});
+        ops->linear_backward(dx, as_grad(dw, micro), dy, x, w);
+        ops->add_gradient(as_grad(dbias, micro), array(dy));
         ops->embed_backward(as_grad(dwte, micro), as_grad(dwpe, micro), dy, {&token, {1, 1}});
     }
     for (const Values& sums : {get(dw), get(dbias), get(dwte), get(dwpe)}) {

@@ -3,7 +3,7 @@
 namespace llmc {
 namespace {
 
-constexpr AdamWStep kStep{0.01F, 0.1F, 0.5F, 0.9F, 0.95F, 1e-8F, 3.69F, 7.01F, {12345}};
+constexpr OptimizerStep kStep{0.01F, 0.1F, 0.5F, 0.9F, 0.95F, 1e-8F, 3.69F, 7.01F, {12345}};
 
 // A stochastic rounding may go to either neighbour.
 constexpr double kOneStep = 2 * kRounding;
@@ -48,13 +48,16 @@ struct AdamWTest : OpTest {
             values.data = values.at(-offset);  // only the range itself exists
             return values;
         };
-        const AdamWArrays arrays{filled(floatX(), 1), {}, filled(0.F, 0), filled(0.F, 0), filled(0.F, 1)};
+        const OptimizerArrays arrays{filled(floatX(), 1), {}, filled(0.F, 0), filled(0.F, 0), filled(0.F, 1)};
         ops->adamw(arrays, {{offset, count, first_index, false}}, {rate, 0, 1, 0, 0, 0, 1, 1, kStep.key});
         return read(device, {arrays.weights.at(offset), kPrecision, count});
     }
 };
 
-TEST_F(AdamWTest, WithMasterWeights) { check<float>(true); }
+TEST_F(AdamWTest, WithMasterWeights) {
+    if (!kBf16) GTEST_SKIP() << "FP32 weights are their own master";
+    check<float>(true);
+}
 TEST_F(AdamWTest, WithoutMasterWeights) { check<float>(false); }
 TEST_F(AdamWTest, WithStateOfTheWeightsType) { check<floatX>(false); }
 

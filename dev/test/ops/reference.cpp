@@ -121,6 +121,33 @@ Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, in
     return result;
 }
 
+Values orthogonalize(Values x, int64_t columns) {
+    const int64_t rows = int64_t(x.size()) / columns;
+    const double norm = std::sqrt(linear(x, x, {}, rows * columns)[0]);
+    for (double& value : x) value /= std::max(norm, 1e-7);
+    for (int step = 0; step < 5; step++) {
+        const Values gram = linear(x, x, {}, columns);
+        const Values cubic = linear(gram, transpose(x, columns), {}, rows),
+                     quintic = linear(gram, transpose(cubic, columns), {}, rows);
+        for (size_t i = 0; i < x.size(); i++) x[i] = 3.4445 * x[i] - 4.7750 * cubic[i] + 2.0315 * quintic[i];
+    }
+    return x;
+}
+
+Values through_fp8(Values x, int fraction_bits) {
+    const bool e4m3 = fraction_bits == 3;
+    double peak = 0;
+    for (const double value : x) peak = std::max(peak, std::abs(value));
+    const float factor = (e4m3 ? 448.F : 57344.F) / float(peak);
+    for (double& value : x) {
+        if (value == 0) continue;
+        const double scaled = float(value) * factor;
+        const double spacing = std::ldexp(1.0, std::max(std::ilogb(scaled), e4m3 ? -6 : -14) - fraction_bits);
+        value = std::nearbyint(scaled / spacing) * spacing / factor;
+    }
+    return x;
+}
+
 Losses cross_entropy(const Values& logits, const std::vector<int32_t>& targets, int64_t V, double scale) {
     const size_t width = logits.size() / targets.size();
     Losses result{Values(targets.size()), Values(logits.size())};

@@ -34,6 +34,12 @@ struct Attended {
 // Without dy there is no dqkv.
 Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D);
 
+// Five Newton-Schulz steps on x over its norm.
+Values orthogonalize(Values x, int64_t columns);
+
+// The nearest value of an FP8 format, after a scale that takes the largest magnitude to the format's.
+Values through_fp8(Values x, int fraction_bits);
+
 struct Losses {
     Values losses, dlogits;
 };

@@ -29,7 +29,7 @@ struct DataTest : ScratchTest {
         Tokens firsts;
         Batch batch(1, T);
         for (int i = 0; i < count; i++) {
-            loader.read(batch, first_row + i * stride);
+            loader.read(batch, first_row + i * stride, batch.B);
             firsts.push_back(batch.inputs[0]);
             EXPECT_EQ(batch.targets.back(), batch.inputs[0] + T);
         }
@@ -55,19 +55,20 @@ TEST_F(DataTest, RowsDoNotDependOnHowTheyAreRead) {
     for (int trial = 0; trial < 100; trial++) {
         Batch batch(int64_t(1 + rng() % 9), 2);
         const auto first = int64_t(rng() % 290);
-        at_random.read(batch, first);
+        at_random.read(batch, first, batch.B);
         for (int64_t b = 0; b < batch.B; b++) ASSERT_EQ(batch.inputs[2 * b], rows[first + b]);
     }
 }
 
 TEST_F(DataTest, ValidationWrapsAroundAndTakesPartialBatches) {
     ValidationLoader loader(counting_shards({19, 4, 1}), 2, 4, 7);
-    ASSERT_EQ(loader.distinct_batches(), 3);
+    ASSERT_EQ(loader.distinct_rows(), 6);
     Batch batch(2, 4);
-    EXPECT_EQ(loader.read(batch, 0), 3);
-    EXPECT_EQ(loader.read(batch, 1), 2);
+    EXPECT_EQ(loader.read(batch, 0), (std::vector<int64_t>{3, 3}));
+    EXPECT_EQ(loader.read(batch, 2), (std::vector<int64_t>{2, 2}));
     EXPECT_EQ(batch.inputs[0], 8);
-    EXPECT_EQ(loader.read(batch, 2), 2);
+    batch = Batch(2, 4);
+    EXPECT_EQ(loader.read(batch, 4), (std::vector<int64_t>{2, 2}));
     EXPECT_EQ(batch.targets, (Tokens{101, 102, 103, -1, -1, -1, -1, -1}));
     EXPECT_EQ(loader.total_targets(), 5 * 8 + 2 * 3);
 }

@@ -41,7 +41,7 @@ def _read_manifest(path: Path) -> dict[bytes, bytes] | None:
         file.seek(min(max(offset, 0), path.stat().st_size))
         manifest = file.read(min(max(size, 0), MOST_MANIFEST_BYTES))
     unsealed = PREAMBLE.pack(magic, version, offset, size, 0) + header[PREAMBLE.size :]
-    if version != 1 or xxh3_64_intdigest(unsealed + manifest) != checksum:
+    if version not in (1, 2) or xxh3_64_intdigest(unsealed + manifest) != checksum:
         notice(f"the model cannot be verified: '{path}' is damaged, or from a later release")
         return None
     return {key: value for key, _, value in (entry.partition(b"=") for entry in manifest.split(b"\0"))}

@@ -1,0 +1,117 @@
+"""What the trainer chooses by itself: kernels by timing, and an unset -b or -r by memory."""
+
+import re
+from pathlib import Path
+
+import pytest
+from harness import QUICK, assert_close, on_gpu, outcome, refused, train
+from ranks import SMALL, train_on
+from state_format import read_state
+from test_resume import rewind
+
+TUNED = f"{SMALL} -e gpt2:l1,c16,h1,t16,v257 -b 1 -v 0 --tune on"
+TIMED = "timed the kernels"
+
+
+def run_where_the_fastest_is(candidate, flags, cache="cache", **variables):
+    machine = {"EMULATED_FASTEST": str(candidate), "XDG_CACHE_HOME": str(Path(cache).resolve()), **variables}
+    return train(flags, "emulated-fp32", env=machine)
+
+
+def product_choices(folder):
+    choices = dict(read_state(max(Path(folder).glob("state_*")))[0])["tuning.choices"]
+    return {line[0] for line in choices.splitlines() if "products" in line}
+
+
+def test_the_fastest_is_chosen_and_cached():
+    assert TIMED in run_where_the_fastest_is(1, f"{TUNED} -o first").err
+    assert TIMED not in run_where_the_fastest_is(0, f"{TUNED} -o cached").err
+    assert TIMED in run_where_the_fastest_is(0, f"{TUNED} -o fresh", "empty").err
+    assert [product_choices(name) for name in ["first", "cached", "fresh"]] == [{"1"}, {"1"}, {"0"}]
+    assert outcome("first") == outcome("cached") != outcome("fresh")
+    assert TIMED in run_where_the_fastest_is(0, f"{TUNED} -b 2 -x 0").err
+    assert TIMED in run_where_the_fastest_is(0, f"{TUNED} -x 0", EMULATED_NAME="another GPU").err
+
+
+def test_a_checkpoint_pins_the_kernels():
+    run_where_the_fastest_is(1, f"{TUNED} -n 1 -o unbroken")
+    assert TIMED not in run_where_the_fastest_is(0, f"{rewind('unbroken', 1)} --tune on", "empty").err
+    assert outcome("resumed") == outcome("unbroken")
+
+
+def test_tune_off_needs_no_cache_and_tuning_leaves_no_trace():
+    run_where_the_fastest_is(1, f"{TUNED} -ge 0 --tune off -o off")
+    assert not Path("cache").exists()
+    run_where_the_fastest_is(0, f"{TUNED} -ge 0 -o on")
+    assert outcome("on") == outcome("off")
+
+
+def test_a_damaged_or_unwritable_cache_is_only_a_notice():
+    run_where_the_fastest_is(1, f"{TUNED} -x 0")
+    (cached,) = Path("cache/train_gpt2").iterdir()
+    cached.write_text(cached.read_text().replace("\n1 ", "\n0 ", 1))
+    assert "is damaged" in run_where_the_fastest_is(1, f"{TUNED} -x 0").err
+    Path("a_file").touch()
+    assert "is not cached" in run_where_the_fastest_is(1, f"{TUNED} -x 0", "a_file").err
+
+
+def test_rank_0_tunes_for_all():
+    cache = {"XDG_CACHE_HOME": str(Path("cache").resolve()), "EMULATED_FASTEST": "1"}
+    run = train_on(2, f"{TUNED} -z 2 -o run", "emulated-bf16", env=cache)
+    assert "identical" in run.err
+    assert product_choices("run") == {"1"}
+
+
+def settled(flags):
+    text = train(f"--dry-run {flags}", "emulated-bf16", env={"EMULATED_DRIVER": "0"}).out
+    return re.search(r"planned for (.*) on", text)[1], float(re.search(r"total +(\S+) GiB", text)[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [
+        ("-e d72 --device-memory 78.5", "-b 4 -r 1 --state lean"),
+        ("-e d72 --device-memory 74.5", "-b 4 -r 2 --state lean"),
+        ("-e d72 --device-memory 78.5 -d 32768", "-b 4 -r 1 --state lean"),
+        ("-e d72 --device-memory 78.5 -d 32768 -r 0", "-b 3 -r 0 --state lean"),
+        ("-e d12 --device-memory 78.5 -d 524288", "-b 64 -r 0"),
+        ("-e d12 --device-memory 15 -d 524288", "-b 32 -r 0"),
+        ("-e d12 --device-memory 15 -d 524288 -b 64", "-b 64 -r 3"),
+        ("-e d12 --device-memory 78.5 -b 8 -r 2", "-b 8 -r 2"),
+    ],
+)
+def test_unset_flags_are_chosen_and_set_ones_are_kept(flags, chosen):
+    assert settled(flags)[0] == chosen
+
+
+def test_the_memory_of_d12_and_of_d72_in_fp8():
+    assert settled("-e d12 -b 64 -r 0 --device-memory 79")[1] < 23 - 0.5  # the rest is the CUDA context's
+    assert settled("-e d12 -b 64 -r 1 --device-memory 79")[1] < 19 - 0.5
+    assert settled("-e d72 -d 32768 --fp8 --optimizer muon --device-memory 78.5")[0].endswith("lean")
+
+
+def test_an_unset_b_keeps_the_data_of_b_4():
+    flags = QUICK.replace("-b 4 ", "") + " -d 512 -m 3"
+    chosen, four = train(flags), train(f"{flags} -b 4")
+    assert "1 x (B 16, T 32)" in chosen.out
+    assert_close(chosen.losses + chosen.val_losses, four.losses + four.val_losses, 1e-5)
+    assert "1 x (B 3, T 32)" in train(f"{flags} -d 96").out
+    refused(f"{flags} -d 100", "-d 100", "-d 128", status=2)
+
+
+def test_a_resume_keeps_the_chosen_batch_while_it_fits():
+    def batch(flags):
+        return int(re.search(r"\(B (\d+),", train(flags, "cpu").out)[1])
+
+    small = batch(QUICK.replace("-b 4 ", "") + " -d 1024 -n 1 -o unbroken --device-memory 0.005")
+    assert batch(rewind("unbroken", 1)) == small < 32
+    assert outcome("resumed") == outcome("unbroken")
+    assert batch(f"{rewind('unbroken', 1)} --device-memory 0.0025") < small
+
+
+@pytest.mark.parametrize("build", [on_gpu("cuda-bf16")])
+def test_d72_trains_saves_and_resumes_with_no_flags(build):
+    data = QUICK.partition("-b 4")[0].partition(" -i ")[2]
+    first = train(f"-e d72 -i {data} -x 1 -v 0 -s 0 -o run --device-memory 79", build)
+    assert "using --state lean" in first.err
+    assert len(train("-o run -y 1 -x 2 -nk 1", build).losses) == 1

@@ -1,0 +1,155 @@
+#include "llmc/cli/launch.h"
+
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <future>
+
+#include "llmc/base/file.h"
+#include "llmc/base/host.h"
+#include "llmc/base/parallel.h"
+#include "llmc/cli/launcher.h"
+#include "llmc/comm.h"
+#include "llmc/ranks/lifelines.h"
+#include "llmc/ranks/mpi.h"
+
+namespace llmc {
+namespace {
+
+constexpr int kDefaultPort = 12345;  // llm.c's
+constexpr int kPortsAfterTorchruns = 4;
+
+// Forks the other ranks, before there is any thread or CUDA context. Each gets a ready connection, so no port opens.
+Connections start_ranks(Launch& launch) {
+    Connections connections(1);
+    const pid_t leader = getpid();
+    fflush(nullptr);
+    for (int64_t rank = 1; rank < launch.meeting.size; rank++) {
+        auto [ours, theirs] = Socket::pair();
+        const pid_t child = fork();
+        if (child < 0) fail("cannot start rank %ld: %s; lower --gpus", rank, errno_text().c_str());
+        if (child > 0) {
+            connections.push_back(std::move(ours));
+            continue;
+        }
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        if (getppid() != leader) _exit(1);
+        launch.local_rank = launch.meeting.rank = rank;
+        connections.clear();
+        connections.push_back(std::move(theirs));
+        break;
+    }
+    return connections;
+}
+
+// MPI itself would wait for ever.
+void start_mpi(const Meeting& meeting) {
+    std::promise<void> started;
+    const std::future<void> alarm = std::async(std::launch::async, [&, done = started.get_future()] {
+        if (done.wait_for(std::chrono::duration<double>(meeting.timeout)) == std::future_status::ready) return;
+        fprintf(stderr,
+                "error: rank %ld has waited %g s for the others to start MPI; check their hosts, or raise --timeout\n",
+                meeting.rank, meeting.timeout);
+        _exit(1);
+    });
+    const std::promise<void> silences_the_alarm = std::move(started);
+    mpi::start(meeting.rank, meeting.size);
+}
+
+// "host", "host:port", an IPv6 address, or "[address]:port". The port is 0 if none is given.
+std::pair<std::string, int> split_address(const std::string& text) {
+    const size_t colon = text.rfind(':');
+    const bool bracketed = starts_with(text, "[") && colon != std::string::npos && colon > 1 && text[colon - 1] == ']';
+    if (!bracketed && (colon == std::string::npos || text.find(':') != colon)) return {text, 0};
+    char* end = nullptr;
+    const int64_t port = strtol(&text[colon + 1], &end, 10);
+    if (colon == 0 || *end != 0 || port < 1 || port > 65535)
+        fail_usage("-ps is '%s', and must be HOST or HOST:PORT, with a port from 1 to 65535", text.c_str());
+    return {bracketed ? text.substr(1, colon - 2) : text.substr(0, colon), int(port)};
+}
+
+Connections meet_by_tcp(const Launch& launch, const Options& o) {
+    if (!o.rendezvous_address.empty()) {
+        const auto [host, port] = split_address(o.rendezvous_address);
+        return meet_at(launch.meeting, host, port > 0 ? port : kDefaultPort, 1);
+    }
+    const char *host = getenv("MASTER_ADDR"), *port = getenv("MASTER_PORT");
+    if (!host || !port) fail_usage("-pi tcp needs rank 0's address; give it as -ps HOST or -ps HOST:PORT");
+    // torchrun keeps its own port for itself.
+    const int taken = int(strtol(port, nullptr, 10) % 65536);
+    return meet_at(launch.meeting, host,
+                   taken + kPortsAfterTorchruns < 65536 ? taken + 1 : taken - kPortsAfterTorchruns,
+                   kPortsAfterTorchruns);
+}
+
+Connections meet(const Launch& launch, const Options& o, bool has_mpi) {
+    const bool chosen = o.rendezvous != "mpi";
+    const bool has_address =
+        !o.rendezvous_address.empty() || (launch.by == Launch::By::Torchrun && getenv("MASTER_ADDR"));
+    if (chosen ? o.rendezvous == "tcp" : !has_mpi && o.rendezvous_folder.empty() && has_address)
+        return meet_by_tcp(launch, o);
+
+    std::string host = split_address(o.rendezvous_address).first;
+    if (host.empty() && launch.on_one_host) host = "127.0.0.1";
+    if (has_mpi && !chosen) return meet_through(launch.meeting, host, mpi::from_rank_0);
+    const std::string& folder = o.rendezvous_folder.empty() ? o.output : o.rendezvous_folder;
+    if (folder.empty()) {
+        fail_usage("%ld ranks need a place to meet; give -o or -pf a folder that they share, or -ps rank 0's address",
+                   launch.meeting.size);
+    }
+    return meet_through_folder(launch.meeting, host, folder);
+}
+
+// A rank with other flags would make other calls, and the job would hang or train nonsense.
+void require_same_flags(Team& team, const Options& options, DType precision) {
+    team.require_same({strprintf("version %s in %s", kVersion, name_of(precision))});
+    team.require_same(flags_that_ranks_share(options));
+}
+
+Seat take_seat(Team& team, const Launch& launch) {
+    const Seat seat{team, launch.local_rank, team.count_alike(host_name())};
+    share_threads(team.count_alike(host_name() + allowed_processors()), seat.ranks_on_host);
+    return seat;
+}
+
+}  // namespace
+
+void with_team(const Options& options, DType precision, const std::function<void(const Seat&)>& work) {
+    Launch launch = options.command == Command::Train ? find_launch(options) : Launch();
+    const Meeting& meeting = launch.meeting;
+    allow_many_open_files();  // one or two for each rank: its connection, and its state file
+    if (meeting.size == 1 || options.dry_run) {
+        Team team({0, meeting.size});
+        if (meeting.rank == 0) work({team, launch.local_rank});
+        return;
+    }
+    Comm::require_support(launch.by == Launch::By::Mpirun);
+    const bool has_mpi = launch.by == Launch::By::Mpirun && mpi::is_linked();
+    if (has_mpi) start_mpi(meeting);
+    Connections connections = launch.by == Launch::By::Itself ? start_ranks(launch) : meet(launch, options, has_mpi);
+    if (meeting.rank > 0) keep_quiet();
+
+    Team team({meeting.rank, meeting.size},
+              std::make_unique<Lifelines>(meeting, std::move(connections), launch.by != Launch::By::Hand));
+    const auto part = [&] {
+        team.part();
+        if (has_mpi) mpi::finish();
+        while (launch.by == Launch::By::Itself && (wait(nullptr) > 0 || errno == EINTR)) {
+        }
+    };
+    try {
+        require_same_flags(team, options, precision);
+        work(take_seat(team, launch));
+    } catch (const Stopped&) {  // only ever thrown on all ranks at once
+        part();
+        throw;
+    } catch (const std::exception&) {
+        team.abort(current_failure());
+    }
+    part();
+}
+
+}  // namespace llmc

@@ -1,0 +1,86 @@
+// Collectives through MPI. It makes progress only inside its own calls, so a second thread makes them.
+#include "llmc/comm.h"
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "llmc/mpi/library.h"
+
+namespace llmc {
+namespace {
+
+// MPI counts in int, and needs a buffer of its own for each part.
+constexpr int64_t kPartElements = 1 << 24;
+
+// Calls send(data, count, owner) on every part of every share.
+template <class Send>
+void in_parts(const Array& values, const std::vector<Share>& shares, Send send) {
+    for (const Share& share : shares) {
+        for (int64_t done = 0; done < share.count; done += kPartElements) {
+            mpi::check(send(values.at(share.offset + done), int(std::min(kPartElements, share.count - done)),
+                            int(share.owner)),
+                       "exchange an array");
+        }
+    }
+}
+
+}  // namespace
+
+struct Comm::State {
+    std::shared_future<void> before_latest, latest;
+
+    void queue(std::function<void()> work) {
+        before_latest = latest;
+        latest = std::async(std::launch::async, [previous = latest, work = std::move(work)]() mutable {
+            if (previous.valid()) std::exchange(previous, {}).get();
+            work();
+        });
+    }
+};
+
+void Comm::require_support(bool under_mpirun) {
+    if (under_mpirun) return;
+    fail_usage(
+        "the CPU build's ranks talk through MPI; start them with `mpirun -np N`, without --gpus, or use "
+        "./train_gpt2cu");
+}
+
+int64_t Comm::reserved_bytes() { return 0; }
+
+Comm::Comm(Device& device, Team& team) : device_(device), team_(team), state_(std::make_unique<State>()) {}
+Comm::~Comm() = default;
+
+std::string Comm::describe() const { return "MPI"; }
+
+void Comm::all_reduce(const Array& values) {
+    state_->queue([values] {
+        in_parts(values, {{0, values.count, 0}}, [](void* data, int count, int /*owner*/) {
+            return MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        });
+    });
+}
+
+void Comm::reduce_scatter(const Array& values, const std::vector<Share>& shares) {
+    state_->queue([values, shares, rank = team_.rank()] {
+        in_parts(values, shares, [&](void* data, int count, int owner) {
+            return MPI_Reduce(owner == rank ? MPI_IN_PLACE : data, owner == rank ? data : nullptr, count, MPI_FLOAT,
+                              MPI_SUM, owner, MPI_COMM_WORLD);
+        });
+    });
+}
+
+void Comm::all_gather(const Array& values, const std::vector<Share>& shares) {
+    state_->queue([values, shares] {
+        in_parts(values, shares, [](void* data, int count, int owner) {
+            return MPI_Bcast(data, count, MPI_FLOAT, owner, MPI_COMM_WORLD);
+        });
+    });
+}
+
+void Comm::wait(bool for_the_latest_too) {
+    const std::shared_future<void>& last = for_the_latest_too ? state_->latest : state_->before_latest;
+    if (last.valid()) last.get();
+}
+
+}  // namespace llmc

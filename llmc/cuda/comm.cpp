@@ -1,0 +1,159 @@
+// Collectives through NCCL, on a stream of their own.
+#include "llmc/comm.h"
+
+#include <nccl.h>
+
+#include <cstdlib>
+#include <future>
+
+#include "llmc/base/host.h"
+#include "llmc/cuda/runtime.cuh"
+
+namespace llmc {
+namespace {
+
+// NCCL connects lazily, and allocates its buffers then.
+constexpr int64_t kReservedBytes = kGiB;
+
+void check_nccl(ncclResult_t status, const char* doing) {
+    if (status == ncclSuccess) return;
+    fail("NCCL failed to %s: %s: %s; run with NCCL_DEBUG=WARN to learn more", doing, ncclGetErrorString(status),
+         ncclGetLastError(nullptr));
+}
+
+ncclDataType_t nccl_type(const Array& values) { return values.dtype == DType::BF16 ? ncclBfloat16 : ncclFloat; }
+
+// Whether the list opens with one equal share for each rank, in order. NCCL has faster collectives for that.
+bool opens_evenly(const std::vector<Share>& shares, int64_t ranks) {
+    if (int64_t(shares.size()) < ranks) return false;
+    for (int64_t r = 0; r < ranks; r++) {
+        const Share& share = shares[r];
+        if (share.owner != r || share.count != shares[0].count || share.offset != shares[0].offset + r * share.count)
+            return false;
+    }
+    return true;
+}
+
+// NCCL_HOSTID is how NCCL itself is told that ranks are on different hosts.
+void require_own_gpu(Device& device, Team& team) {
+    const cudaDeviceProp& gpu = properties(device);
+    const char* host = getenv("NCCL_HOSTID");
+    const int64_t sharing = team.count_alike(
+        strprintf("%s %x:%x:%x", host ? host : host_name().c_str(), gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID));
+    if (sharing == 1) return;
+    fail(
+        "%ld ranks would share one %s, and each needs its own; start fewer on a host, or check -pg and "
+        "CUDA_VISIBLE_DEVICES",
+        sharing, gpu.name);
+}
+
+}  // namespace
+
+struct Comm::State {
+    Device& device;
+    Stream stream;
+    Event computed = make_event(), before_latest = make_event(), latest = make_event();
+    std::shared_future<Owned<ncclComm_t, ncclCommAbort>> starting{};
+
+    // Runs `calls` as one collective, behind the compute work so far.
+    template <class Calls>
+    void queue(Calls calls) {
+        ncclComm_t comm = starting.get().get();
+        ncclResult_t earlier = ncclSuccess;
+        check_nccl(ncclCommGetAsyncError(comm, &earlier), "report its state");
+        check_nccl(earlier, "reach the other ranks");
+        check(cudaEventRecord(computed.get(), compute_stream(device)), "record an event");
+        check(cudaStreamWaitEvent(stream.get(), computed.get(), 0), "order two streams");
+        check_nccl(ncclGroupStart(), "begin a collective");
+        calls(comm, stream.get());
+        check_nccl(ncclGroupEnd(), "run a collective");
+        std::swap(before_latest, latest);
+        check(cudaEventRecord(latest.get(), stream.get()), "record an event");
+    }
+};
+
+void Comm::require_support(bool /*under_mpirun*/) {}
+int64_t Comm::reserved_bytes() { return kReservedBytes; }
+
+Comm::Comm(Device& device, Team& team) : device_(device), team_(team) {
+    if (team.alone()) return;
+    require_own_gpu(device, team);
+    bind_thread(device);
+    std::vector<ncclUniqueId> id(1);
+    if (team.leads()) check_nccl(ncclGetUniqueId(id.data()), "start");
+    id = values_in<ncclUniqueId>(team.from_leader(bytes_of(id)));
+
+    // With the highest priority, its few blocks get onto a GPU that the backward pass keeps full.
+    int lowest = 0, highest = 0;
+    cudaStream_t stream = nullptr;
+    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+    state_.reset(new State{device, Stream(stream)});
+    state_->starting = std::async(std::launch::async, [&device, &team, id] {
+        bind_thread(device);
+        ncclComm_t comm = nullptr;
+        check_nccl(ncclCommInitRank(&comm, int(team.size()), id[0], int(team.rank())), "join the other ranks");
+        return Owned<ncclComm_t, ncclCommAbort>(comm);
+    });
+}
+
+// Aborting, unlike destroying, cannot wait for a rank that has failed. It comes when all that matters is done.
+Comm::~Comm() {
+    const Team::Waiting waiting(team_);
+    state_.reset();
+}
+
+std::string Comm::describe() const {
+    int version = 0;
+    ncclGetVersion(&version);
+    return strprintf("NCCL %d.%d", version / 10000, version / 100 % 100);
+}
+
+void Comm::all_reduce(const Array& values) {
+    state_->queue([&](ncclComm_t comm, cudaStream_t stream) {
+        check_nccl(ncclAllReduce(values.data, values.data, values.count, nccl_type(values), ncclSum, comm, stream),
+                   "all-reduce");
+    });
+}
+
+void Comm::reduce_scatter(const Array& values, const std::vector<Share>& shares) {
+    state_->queue([&](ncclComm_t comm, cudaStream_t stream) {
+        const bool even = opens_evenly(shares, team_.size());
+        if (even) {
+            check_nccl(ncclReduceScatter(values.at(shares[0].offset), values.at(shares[team_.rank()].offset),
+                                         shares[0].count, nccl_type(values), ncclSum, comm, stream),
+                       "reduce-scatter");
+        }
+        for (size_t i = even ? team_.size() : 0; i < shares.size(); i++) {
+            std::byte* data = values.at(shares[i].offset);
+            check_nccl(
+                ncclReduce(data, data, shares[i].count, nccl_type(values), ncclSum, int(shares[i].owner), comm, stream),
+                "reduce");
+        }
+    });
+}
+
+void Comm::all_gather(const Array& values, const std::vector<Share>& shares) {
+    state_->queue([&](ncclComm_t comm, cudaStream_t stream) {
+        const bool even = opens_evenly(shares, team_.size());
+        if (even) {
+            check_nccl(ncclAllGather(values.at(shares[team_.rank()].offset), values.at(shares[0].offset),
+                                     shares[0].count, nccl_type(values), comm, stream),
+                       "all-gather");
+        }
+        for (size_t i = even ? team_.size() : 0; i < shares.size(); i++) {
+            std::byte* data = values.at(shares[i].offset);
+            check_nccl(
+                ncclBroadcast(data, data, shares[i].count, nccl_type(values), int(shares[i].owner), comm, stream),
+                "broadcast");
+        }
+    });
+}
+
+void Comm::wait(bool for_the_latest_too) {
+    if (!state_) return;
+    const Event& last = for_the_latest_too ? state_->latest : state_->before_latest;
+    check(cudaStreamWaitEvent(compute_stream(device_), last.get(), 0), "order two streams");
+}
+
+}  // namespace llmc

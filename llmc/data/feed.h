@@ -1,0 +1,36 @@
+// One rank's micro-batches, each read while the device works on the one before.
+#pragma once
+#include <future>
+#include <optional>
+
+#include "llmc/data/loader.h"
+#include "llmc/ranks/team.h"
+
+namespace llmc {
+
+// A step's rows go to the ranks B at a time, in rotation. Where they run out, a batch has rows without targets,
+// which add nothing to the loss or the gradient. So any B and any number of ranks can share any step.
+class Feed {
+public:
+    Feed(TrainLoader& loader, int64_t B, Turn turn);
+
+    int64_t micro_batches() const { return micro_batches_; }
+
+    // Bad data gives an empty batch, so that the rank keeps pace with the others until they can all stop.
+    Batch take(int64_t step, int64_t micro);
+    bool has_failed() const { return failure_.has_value(); }
+    void throw_if_failed() const;
+
+private:
+    Batch read(int64_t step, int64_t micro);
+
+    TrainLoader& loader_;
+    int64_t B_, rows_per_step_;
+    Turn turn_;
+    int64_t micro_batches_;
+    std::optional<std::string> failure_;
+    std::pair<int64_t, int64_t> expected_;
+    std::future<Batch> next_;
+};
+
+}  // namespace llmc

@@ -1,0 +1,30 @@
+// Takes the place of a back end's collectives in a build that lacks their library.
+#include "llmc/comm.h"
+
+namespace llmc {
+namespace {
+
+[[noreturn]] void refuse() {
+    fail_usage(
+        "this build trains in one process, because it has no %s; install that (%s), and run make again without %s",
+        Device::is_host() ? "MPI" : "NCCL", Device::is_host() ? "libopenmpi-dev" : "libnccl-dev",
+        Device::is_host() ? "NO_USE_MPI" : "NO_MULTI_GPU");
+}
+
+}  // namespace
+
+struct Comm::State {};
+
+void Comm::require_support(bool /*under_mpirun*/) { refuse(); }
+int64_t Comm::reserved_bytes() { return 0; }
+
+Comm::Comm(Device& device, Team& team) : device_(device), team_(team) {}
+Comm::~Comm() = default;
+
+std::string Comm::describe() const { return ""; }
+void Comm::all_reduce(const Array& /*values*/) { refuse(); }
+void Comm::reduce_scatter(const Array& /*values*/, const std::vector<Share>& /*shares*/) { refuse(); }
+void Comm::all_gather(const Array& /*values*/, const std::vector<Share>& /*shares*/) { refuse(); }
+void Comm::wait(bool /*for_the_latest_too*/) {}
+
+}  // namespace llmc

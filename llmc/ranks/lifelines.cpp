@@ -1,0 +1,156 @@
+#include "llmc/ranks/lifelines.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "llmc/base/host.h"
+
+namespace llmc {
+namespace {
+
+enum Kind : char { Complaint = 'E', Impatient = 'I', Question = 'Q', Answer = 'A', Verdict = 'V', Goodbye = 'B' };
+
+constexpr double kTickSeconds = 0.05;
+constexpr double kEchoSeconds = 0.5;   // in which the other ranks may report the same failure
+constexpr double kAnswerSeconds = 1;   // for every rank to answer rank 0's question
+constexpr double kVerdictSeconds = 4;  // for rank 0 to give its verdict
+constexpr const char* kResume = "-y 1 goes on from the last checkpoint";
+
+std::string encode(const Failure& failure) { return char(failure.status) + failure.text; }
+Failure decode(const std::string& text) { return text.empty() ? Failure{1, ""} : Failure{text[0], text.substr(1)}; }
+
+}  // namespace
+
+Lifelines::Lifelines(const Meeting& meeting, Connections connections, bool shared_console)
+    : meeting_(meeting),
+      connections_(std::move(connections)),
+      shared_console_(shared_console),
+      parted_(connections_.size()),
+      watcher_([this] { watch(); }) {}
+
+Lifelines::~Lifelines() {
+    closing_ = true;
+    watcher_.join();
+}
+
+std::string Lifelines::receive(size_t peer, Channel channel) {
+    std::unique_lock lock(mutex_);
+    std::deque<std::string>& waiting = inbox_[{peer, char(channel)}];
+    arrived_.wait(lock, [&] { return !waiting.empty(); });
+    std::string text = std::move(waiting.front());
+    waiting.pop_front();
+    return text;
+}
+
+void Lifelines::begin_waiting() {
+    const std::lock_guard lock(mutex_);
+    waits_++;
+    waiting_since_ = now();
+}
+
+void Lifelines::end_waiting() {
+    const std::lock_guard lock(mutex_);
+    waits_--;
+}
+
+void Lifelines::abort(const Failure& failure) {
+    {
+        const std::lock_guard lock(mutex_);
+        complain(meeting_.rank, failure);
+    }
+    for (;;) pause();  // the watcher ends the process
+}
+
+// Both sides wait for the other's goodbye: closing a socket with unread data could destroy what is still under way.
+void Lifelines::part() {
+    for (const auto& socket : connections_) {
+        if (socket) socket->send({Goodbye, ""});
+    }
+    std::unique_lock lock(mutex_);
+    const auto others = meeting_.rank == 0 ? meeting_.size - 1 : 1;
+    arrived_.wait(lock, [&] { return std::count(parted_.begin(), parted_.end(), true) == others; });
+}
+
+void Lifelines::complain(int64_t rank, const Failure& failure) {
+    complaints_.emplace_back(rank, failure);
+    if (meeting_.rank > 0) connections_[0]->send({Complaint, encode(failure)});
+    const double patience = meeting_.rank > 0                             ? kVerdictSeconds
+                            : int64_t(complaints_.size()) < meeting_.size ? kEchoSeconds
+                                                                          : 0;
+    end_time_ = std::min(end_time_.value_or(now() + patience), now() + patience);
+}
+
+void Lifelines::ask_who_is_late() {
+    if (end_time_) return;
+    end_time_ = now() + (meeting_.rank == 0 ? kAnswerSeconds : kVerdictSeconds);
+    is_waiting_[meeting_.rank] = waits_ > 0;
+    for (const auto& socket : connections_) {
+        if (socket) socket->send({meeting_.rank == 0 ? Question : Impatient, ""});
+    }
+}
+
+Failure Lifelines::verdict() const {
+    if (!complaints_.empty()) {
+        const Failure& first = complaints_[0].second;
+        std::vector<int64_t> alike;
+        for (const auto& [rank, failure] : complaints_) {
+            if (failure.text == first.text) alike.push_back(rank);
+        }
+        std::sort(alike.begin(), alike.end());
+        return int64_t(alike.size()) == meeting_.size ? first
+                                                      : Failure{first.status, name_ranks(alike) + ": " + first.text};
+    }
+    std::vector<int64_t> late;
+    for (int64_t rank = 0; rank < (meeting_.rank == 0 ? meeting_.size : 1); rank++) {
+        if (is_waiting_.count(rank) == 0 || !is_waiting_.at(rank)) late.push_back(rank);
+    }
+    const std::string who = late.empty() ? "a collective operation, and every rank is in it" : name_ranks(late);
+    return {1, strprintf(
+                   "the job has waited %g s for %s; check the host, its GPU, disk and network, or raise --timeout; %s",
+                   meeting_.timeout, who.c_str(), kResume)};
+}
+
+// Other threads may be stuck in a library, so nothing is unwound. A checkpoint is whole or absent anyway.
+void Lifelines::end(const Failure& failure, bool others_know) {
+    if (meeting_.rank == 0 || !shared_console_ || !others_know)
+        fprintf(stderr, "error: %s\n", printable(failure.text).c_str());
+    for (size_t peer = 1; peer < connections_.size(); peer++) connections_[peer]->send({Verdict, encode(failure)});
+    _exit(failure.status);
+}
+
+void Lifelines::hear(size_t peer, const Message& message) {
+    switch (message.kind) {
+        case Complaint: return complain(int64_t(peer), decode(message.text));
+        case Impatient: return ask_who_is_late();
+        case Question: return connections_[0]->send({Answer, waits_ > 0 ? "waiting" : ""});
+        case Answer: is_waiting_[int64_t(peer)] = !message.text.empty(); return;
+        case Verdict: end(decode(message.text), true);
+        case Goodbye: parted_[peer] = true; break;
+        default: inbox_[{peer, message.kind}].push_back(message.text);
+    }
+    arrived_.notify_all();
+}
+
+void Lifelines::watch() {
+    for (double last_tick = now(); !closing_;) {
+        const std::vector<size_t> ready = Socket::wait_for_any(connections_, kTickSeconds);
+        const std::lock_guard lock(mutex_);
+        for (const size_t peer : ready) {
+            while (const auto message = connections_[peer]->receive()) hear(peer, *message);
+            if (!connections_[peer]->ended() || parted_[peer]) continue;
+            end(complaints_.empty()
+                    ? Failure{1, strprintf("rank %zu has died, or its connection is lost; %s", peer, kResume)}
+                    : verdict(),
+                false);
+        }
+        // The time that this process was itself suspended, as by Ctrl-Z, is nobody's lateness.
+        if (now() - last_tick > kAnswerSeconds) waiting_since_ = now();
+        last_tick = now();
+        if (waits_ > 0 && now() - waiting_since_ > meeting_.timeout) ask_who_is_late();
+        if (end_time_ && now() >= *end_time_) end(verdict(), false);
+    }
+}
+
+}  // namespace llmc

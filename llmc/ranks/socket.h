@@ -1,0 +1,57 @@
+// TCP connections that carry whole messages.
+#pragma once
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace llmc {
+
+struct Message {
+    char kind;
+    std::string text;
+};
+
+class Socket {
+public:
+    // Null if nobody accepts within two seconds.
+    static std::unique_ptr<Socket> connect(const std::string& host, int port);
+
+    // Null, with errno set, if the port is taken or the host is not this one. Port 0 is any free one.
+    static std::unique_ptr<Socket> listen(const std::string& host, int port);
+
+    // The two ends of a connection within this host.
+    static std::pair<std::unique_ptr<Socket>, std::unique_ptr<Socket>> pair();
+
+    // Returns when one of them has something to read or to accept, or after that long. Null ones are passed over.
+    static std::vector<size_t> wait_for_any(const std::vector<std::unique_ptr<Socket>>& sockets, double seconds);
+
+    explicit Socket(int descriptor);
+    Socket(const Socket&) = delete;
+    ~Socket();
+
+    std::unique_ptr<Socket> accept() const;
+    int port() const;
+    std::string address() const;  // of this end, as "127.0.0.1:12345"
+
+    // From any thread. A failure ends the connection, which the reading side then sees.
+    void send(const Message& message);
+
+    // The next message, if it has wholly arrived within that long. One that is absurdly long ends the connection.
+    std::optional<Message> receive(double seconds = 0);
+    bool ended() const { return ended_; }
+
+private:
+    std::optional<Message> take_buffered();
+
+    int descriptor_;
+    std::mutex sending_;
+    std::string buffer_;
+    bool ended_ = false;
+};
+
+// The IPv4 addresses of this host's interfaces, with the loopback one first.
+std::vector<std::string> host_addresses();
+
+}  // namespace llmc
