@@ -632,6 +632,7 @@ struct Trainer {
         try {
             loop();
         } catch (const Stopped&) {
+            team.barrier();  // until then, the last update may still be on its way to another rank
             checkpoints.save_last(run);
             throw;
         } catch (const DataError&) {

@@ -73,7 +73,7 @@ class ProfiledRange {
 public:
     explicit ProfiledRange(const char* name);
     ProfiledRange(const ProfiledRange&) = delete;
-    ~ProfiledRange();
+    ~ProfiledRange();  // NOLINT(performance-trivially-destructible): only the CPU's is trivial
 };
 
 // The one owner of a device allocation.

@@ -9,6 +9,7 @@
 # The checked and the first two emulated ones run under AddressSanitizer and UndefinedBehaviorSanitizer.
 
 HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/% llmc/mpi/%,$(wildcard llmc/*/*.cpp))
+HOST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(HOST_SOURCES))))
 CPU_SOURCES := $(filter-out %/comm.cpp,$(wildcard llmc/cpu/*.cpp))
 NO_MPI := llmc/mpi/no_session.cpp
 CUDA_SOURCES := $(wildcard llmc/cuda/*.cu)
@@ -39,22 +40,23 @@ flags_emulated-fast := -O3 -U_FORTIFY_SOURCE $(EMULATED) -DLLMC_BF16
 # Code that runs once compiles in half the time without optimisation.
 build/host/llmc/cli/%.o build/host/llmc/ranks/%.o build/host/llmc/checkpoint/%.o build/host-checked/%.o: private EXTRA_FLAGS := -O0
 build/host/llmc/tokenizer/vocabulary_%.o: private EXTRA_FLAGS := -O0
-build/host-checked/llmc/random/%.o build/host-checked/llmc/base/%.o build/host-checked/%/encoder.cpp.o: private EXTRA_FLAGS :=
+build/host-checked/%/random.cpp.o build/host-checked/%/base.cpp.o: private EXTRA_FLAGS :=
 
-# GCC would keep values in registers across a switch of stacks.
-build/emulated-fast/%/fibres.cpp.o: private EXTRA_FLAGS := -fno-ipa-ra
+# The emulator's scheduler is its hot spot. GCC must not keep values in registers across a switch of stacks.
+build/%/fibres.cpp.o: private EXTRA_FLAGS := -O2 -fno-ipa-ra -U_FORTIFY_SOURCE --param asan-instrument-reads=0 --param asan-instrument-writes=0 -fno-sanitize=undefined
 
 objects = $(patsubst %,build/$1/%.o,$2)
+unity = $(patsubst %,build/unity/%.cpp,$1)
 HOST_OBJECTS := $(call objects,host,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
-CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(HOST_SOURCES) llmc/cuda/telemetry.cpp)
+CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(call unity,$(HOST_FOLDERS)) llmc/cuda/telemetry.cpp)
 EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES))
 
 objects_cpu := build/cpu/comm.o build/host/mpi.o $(call objects,cpu,$(CPU_SOURCES)) $(HOST_OBJECTS)
 objects_cpu-checked := $(call objects,cpu-checked,$(CPU_SOURCES) llmc/no_comm.cpp $(NO_MPI)) $(CHECKED_HOST_OBJECTS)
 objects_cuda-bf16 := build/cuda-bf16/cudnn.o build/cuda-bf16/comm.o build/host/mpi.o $(call objects,cuda-bf16,$(CUDA_SOURCES)) $(HOST_OBJECTS)
 objects_cuda-fp32 := build/cuda-fp32/cudnn.o build/cuda-fp32/comm.o build/host/mpi.o $(call objects,cuda-fp32,$(CUDA_SOURCES)) $(HOST_OBJECTS)
-objects_emulated-bf16 := $(call objects,emulated-bf16,$(CUDA_SOURCES)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
-objects_emulated-fp32 := $(call objects,emulated-fp32,$(CUDA_SOURCES)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
+objects_emulated-bf16 := $(call objects,emulated-bf16,$(call unity,llmc/cuda)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
+objects_emulated-fp32 := $(call objects,emulated-fp32,$(call unity,llmc/cuda)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
 objects_emulated-fast := $(call objects,emulated-fast,$(CUDA_SOURCES) $(EMULATOR_SOURCES)) $(HOST_OBJECTS)
 
 # The probes' findings are read when a recipe runs, so a build probes only for what it uses.
@@ -70,6 +72,8 @@ libraries_emulated-fp32 := $(SANITIZERS)
 # Replaces the target only if its content changes, so that only a real change rebuilds anything.
 UPDATE_FROM = @mkdir -p $(@D) && new=$@.$$$$ && trap 'rm -f $$new' EXIT && { $1; } >$$new && { cmp -s $$new $@ || mv $$new $@; }
 
+build/unity/%.cpp: FORCE
+	$(call UPDATE_FROM,dev/make/unity.sh $*)
 build/compiler.found: FORCE
 	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh common && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
 build/blas.found: build/compiler.found FORCE

@@ -21,12 +21,16 @@ $tools/ruff check dev
 $tools/mypy
 $tools/mypy --config-file dev/tools/pyproject.toml
 
-# The CUDA sources are read as the emulator compiles them.
+# Each of FOLDERS is read as one source, and the CUDA sources as the emulator compiles them.
+units=()
+for folder in $FOLDERS; do units+=("build/unity/$folder.cpp"); done
+covered=$(cat "${units[@]}")
+for file in "${sources[@]}"; do [[ $covered == *"\"$file\""* ]] || units+=("$file"); done
 # shellcheck disable=SC2016  # the inner shell expands these
-printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I{} bash -c '
+printf '%s\n' "${units[@]}" | xargs -P "$(nproc)" -I{} bash -c '
     file=$1
     shift
-    [[ $file == llmc/cpu/* ]] || set -- "$@" -DLLMC_BF16
+    [[ $file == */llmc/cpu.cpp ]] || set -- "$@" -DLLMC_BF16
     findings=$(clang-tidy-14 --quiet "$file" -- -x c++ -std=c++17 -I. -isystem dev/test/emulator/include "$@" 2>&1) ||
         { echo "$findings"; exit 1; }' tidy {} "$@"
 echo "clang-tidy: ${#sources[@]} files are clean"

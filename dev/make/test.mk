@@ -1,8 +1,8 @@
 # Tests, checks and benchmarks. docs/testing.md describes them.
 .PHONY: test test-programs test-gpu test-golden test-reference bench-generate fuzz cross-check lint format bench bench-kernels bench-loss bench-cpu bench-startup
 
-OP_TESTS := $(wildcard dev/test/ops/*.cpp)
-UNIT_TESTS := $(wildcard dev/test/unit/*.cpp)
+OP_TESTS := $(call unity,dev/test/ops) dev/test/reference.cpp
+UNIT_TESTS := $(call unity,dev/test/unit)
 GTEST := -lgtest_main -lgtest
 
 build/gtest.found build/openmpi.found build/fuzzer.found build/cross.found: build/%.found: build/compiler.found
@@ -13,7 +13,7 @@ flags_tests-fp32 := -O0
 flags_tests-bf16 := -O0 -DLLMC_BF16
 $(foreach b,tests-fp32 tests-bf16,$(eval $(call compile_rule,$b,compiler)))
 $(foreach b,tests-fp32 tests-bf16,$(call objects,$b,test_gpt2.cu $(OP_TESTS))): | build/gtest.found
-build/tests-%/dev/test/ops/reference.cpp.o: private EXTRA_FLAGS := -O2
+build/tests-%/dev/test/reference.cpp.o: private EXTRA_FLAGS := -O2
 
 unoptimised = tests-$(if $(filter %bf16 %fast,$1),bf16,fp32)
 
@@ -46,11 +46,15 @@ build/faulty_io.so: dev/test/faulty_io.cpp
 	$(call SAY,compile)
 	$Q$(CXX) -std=c++17 $(WARNINGS) -shared -fPIC $< -ldl -o $@
 
-# .deps/NAME is a virtual environment with dev/requirements/NAME.txt in it.
+# .deps/NAME is a virtual environment with dev/requirements/NAME.txt in it. uv unpacks PyTorch several times as
+# fast as pip, which takes over where uv cannot reach an index.
 .deps/%/installed: dev/requirements/%.txt dev/tools/pyproject.toml
 	@dev/make/require.sh venv
 	@echo "installing $< into $(@D)"
-	@python3 -m venv $(@D) && $(@D)/bin/python -m pip install -q --no-compile -r $< && touch $@
+	@python3 -m venv $(@D)
+	@{ $(@D)/bin/python -m pip install -q uv && $(@D)/bin/uv pip install -q --python $(@D)/bin/python -r $<; } 2>/dev/null || \
+	    $(@D)/bin/python -m pip install -q --no-compile -r $<
+	@touch $@
 
 TESTED_BUILDS := cpu cpu-checked emulated-bf16 emulated-fp32 $(if $(HAVE_NVCC),cuda-bf16 cuda-fp32)
 test-programs: build/emulated-bf16/profile_gpt2 build/cpu/bench_kernels $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
@@ -86,15 +90,31 @@ fuzz: build/fuzz/fuzz
 	    build/fuzz/corpus $(wildcard dev/test/fixtures/*/)
 
 # The portable code, for aarch64. The back end's one file that needs the BLAS is left out.
-CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu $(HOST_SOURCES) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
+CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu $(call unity,$(HOST_FOLDERS)) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
 build/aarch64/%.o: % build/compiler.found build/cross.found
 	$(call SAY,compile)
-	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) $(if $(filter llmc/random/% llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
+	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) $(if $(filter %/random.cpp llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
 cross-check: $(CROSS_OBJECTS)
 
-lint format: build/openmpi.found build/mpi.found .deps/test/installed
+LINTED_FOLDERS := $(HOST_FOLDERS) llmc/cpu llmc/cuda dev/test/ops dev/test/unit
+lint format: $(call unity,$(LINTED_FOLDERS)) build/openmpi.found build/mpi.found .deps/test/installed
 	@dev/make/require.sh linters && dev/make/require.sh gtest
-	dev/make/lint.sh $@ $(shell dev/make/require.sh blas | sed -n 's/^FLAGS=//p') $(call found,mpi,COMM_FLAGS)
+	FOLDERS='$(LINTED_FOLDERS)' dev/make/lint.sh $@ $(shell dev/make/require.sh blas | sed -n 's/^FLAGS=//p') $(call found,mpi,COMM_FLAGS)
+
+# CASES names some of the cases; dev/bench/training.py --help lists them.
+bench: .deps/reference/installed
+	+@$(MAKE) $(if $(GPU),train_gpt2cu,train_gpt2)
+	.deps/reference/bin/python dev/bench/training.py ./$(if $(GPU),train_gpt2cu,train_gpt2) $(CASES)
+
+bench-kernels:
+	+@$(MAKE) $(BENCH_BUILD)/bench_kernels
+	$(BENCH_BUILD)/bench_kernels $(if $(GPU),-b 64,-b 1) $(FLAGS)
+
+# Without a GPU, the precisions run on the emulator.
+bench-loss: .deps/test/installed
+	+@$(MAKE) $(BENCH_BUILD)/train_gpt2 $(if $(GPU),,build/emulated-fast/train_gpt2)
+	.deps/test/bin/python dev/bench/loss_race.py $(BENCH_BUILD)/train_gpt2 optimizers
+	.deps/test/bin/python dev/bench/loss_race.py $(if $(GPU),$(BENCH_BUILD),build/emulated-fast)/train_gpt2 precisions
 
 bench-cpu: train_gpt2 .deps/reference/installed
 	.deps/reference/bin/python dev/bench/cpu_step.py ./train_gpt2

@@ -12,6 +12,8 @@
 namespace llmc {
 namespace {
 
+std::atomic<int64_t> all_done{0};
+
 constexpr std::chrono::milliseconds kQuietStart{500}, kRedrawEvery{100}, kPlainLineEvery{3000};
 constexpr int kShortestBar = 8, kLongestBar = 30;
 
@@ -24,7 +26,7 @@ int terminal_columns(FILE* out) {
 
 Progress::Progress(std::string what, int64_t total_bytes, FILE* out)
     : what_(std::move(what)), total_(total_bytes), out_(out), painter_([this] {
-          if (!is_quiet()) show_until_finished();
+          if (out_ && !is_quiet()) show_until_finished();
       }) {}
 
 Progress::~Progress() {
@@ -35,6 +37,13 @@ Progress::~Progress() {
     wake_.notify_one();
     painter_.join();
 }
+
+void Progress::advance(int64_t bytes) {
+    done_ += bytes;
+    all_done += bytes;
+}
+
+int64_t Progress::done_by_all() { return all_done; }
 
 std::string Progress::line(const std::string& what, int64_t done, int64_t total, double seconds, int columns) {
     const double fraction = std::min(double(done) / double(std::max<int64_t>(total, 1)), 1.0);

@@ -13,10 +13,14 @@ namespace llmc {
 // On a terminal, one bar that redraws and then clears itself; elsewhere, a plain line every few seconds.
 class Progress {
 public:
+    // With a null `out` it shows nothing.
     Progress(std::string what, int64_t total_bytes, FILE* out = stderr);
     ~Progress();
 
-    void advance(int64_t bytes) { done_ += bytes; }  // from any thread
+    void advance(int64_t bytes);  // from any thread
+
+    // Grows for as long as any slow work of this process goes forward.
+    static int64_t done_by_all();
 
     // "loading 40% 5.45 GiB of 13.63 GiB, 1.82 GiB/s, 5 s left", with a bar if `columns` leaves room for one.
     static std::string line(const std::string& what, int64_t done, int64_t total, double seconds, int columns);

@@ -71,15 +71,14 @@ void CheckpointWriter::write(const RunRecord& record, Device* device, const std:
         folder.begin(record.step);
     });
     const auto write_files = [&] {
-        std::optional<Progress> shown;
-        Progress* progress = device ? &shown.emplace("saving", file_bytes(sharding_.owned().count())) : nullptr;
+        Progress progress("saving", file_bytes(sharding_.owned().count()), device ? stderr : nullptr);
         std::optional<ModelChecksums> model;
         if (team_.leads()) {
             Download weights(device, sharding_.layout(), arrays[0].values, settings_.model_dtype, kBlockElements);
-            model = save_model(folder.model_path(record.step), weights, progress);
+            model = save_model(folder.model_path(record.step), weights, &progress);
         }
         save_state(folder.state_path(record.step, team_.rank()), record, model, device, sharding_,
-                   {arrays.begin() + int(team_.leads()), arrays.end()}, progress);
+                   {arrays.begin() + int(team_.leads()), arrays.end()}, &progress);
     };
     team_.together<Error, std::exception>(write_files, Channel::Saving);
     on_leader([&] {

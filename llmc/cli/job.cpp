@@ -134,6 +134,12 @@ RunShape Job::choose_shape(const MemoryBudget& budget) const {
         !options.has("--recompute")};
     RunShape wanted = shape;
     wanted.B = evened_batch(sequences_per_rank(), shape.B);
+    if (options.has("--batch") && wanted.B != shape.B) {
+        notice(
+            "-b %ld does not divide a rank's %ld sequences a step, so micro-batches have %ld; only -d changes a step's "
+            "tokens",
+            shape.B, sequences_per_rank(), wanted.B);
+    }
     if (resumed && resumed->state.record.settled.ranks == team.size() && resumed->state.record.order.T == shape.T &&
         resumed->state.record.order.tokens_per_step == tokens_per_step) {
         const Settled& settled = resumed->state.record.settled;

@@ -42,11 +42,10 @@ struct Job {
 
     void require_room_for_weights(int64_t free_bytes) const;
 
-    // Rank 0 alone does these two, and writes the logs.
-    // Before the slow work: takes the folder's lock.
+    // Before the slow work: rank 0 takes the folder's lock, and the others check that they see that folder.
     void claim_folder() const;
 
-    // After it, when nothing is left to refuse: sets aside what is not this run's, and copies the tokenizer in.
+    // After it, when nothing is left to refuse: rank 0 sets aside what is not this run's, and copies the tokenizer in.
     void tidy_folder(const Tokenizer& tokenizer) const;
 
     Tokenizer find_tokenizer() const;

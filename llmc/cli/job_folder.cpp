@@ -1,11 +1,16 @@
 // What a job does to its folder before it trains.
+#include <unistd.h>
+
 #include <algorithm>
+#include <random>
 
 #include "llmc/cli/job.h"
 #include "llmc/train/run_log.h"
 
 namespace llmc {
 namespace {
+
+constexpr double kSharingSeconds = 5;
 
 // The run's models then carry their tokenizer, wherever the folder goes.
 void keep_copy_of(const Tokenizer& tokenizer, const RunFolder& folder) {
@@ -24,10 +29,33 @@ void keep_copy_of(const Tokenizer& tokenizer, const RunFolder& folder) {
     copy.commit();
 }
 
+// Else every rank would save without an error, and no checkpoint would be whole.
+void require_shared(const RunFolder& folder, Team& team) {
+    const std::string name = team.from_leader(strprintf("/.shared_%08x", std::random_device()())),
+                      path = folder.path() + name;
+    team.together<Error>([&] {
+        if (team.leads()) File::create(path).sync();
+    });
+    // A network file system may take a moment, and forgets what was absent when the folder is listed.
+    for (const double deadline = now() + kSharingSeconds; !exists(path) && now() < deadline; usleep(100000)) {
+        if (is_folder(folder.path())) list_folder(folder.path());
+    }
+    const bool found = exists(path);
+    team.barrier();
+    if (team.leads()) remove_file(path);
+    team.together<Error>([&] {
+        if (!found)
+            fail("-o '%s' is not the folder that rank 0 writes to; give -o a folder that all ranks share",
+                 folder.path().c_str());
+    });
+}
+
 }  // namespace
 
 void Job::claim_folder() const {
-    if (folder && team.leads()) folder->lock();
+    if (!folder) return;
+    if (team.leads()) folder->lock();
+    if (!team.alone()) require_shared(*folder, team);
 }
 
 void Job::tidy_folder(const Tokenizer& tokenizer) const {

@@ -62,6 +62,19 @@ std::optional<Checkpoint> open_on_every_rank(Team& team, const RunFolder& folder
     return checkpoint;
 }
 
+// One host's failing disk or mount must not cost the checkpoint either.
+void require_damage_seen_by_leader(Team& team, const Checkpoint& checkpoint, const DamagedFile& damage) {
+    if (team.alone()) return;
+    try {
+        team.together<DamagedFile>([&] {
+            if (team.leads()) checkpoint.verify();
+        });
+    } catch (const DamagedFile&) {
+        return;
+    }
+    fail("%s; rank 0 reads this checkpoint without fault, so check that rank's host and its -o", damage.what());
+}
+
 }  // namespace
 
 void with_job(const Options& flags, DType precision, const Seat& seat, const std::function<void(Job&)>& attempt) {
@@ -101,6 +114,7 @@ void with_job(const Options& flags, DType precision, const Seat& seat, const std
             try {
                 return attempt(job);
             } catch (const DamagedFile& error) {
+                require_damage_seen_by_leader(team, *checkpoint, error);
                 pass_over(*step, error.what());
             }
         }

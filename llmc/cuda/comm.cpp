@@ -51,13 +51,14 @@ void require_own_gpu(Device& device, Team& team) {
 
 struct Comm::State {
     Device& device;
+    Team& team;
     Stream stream;
     Event computed = make_event(), before_latest = make_event(), latest = make_event();
     std::shared_future<Owned<ncclComm_t, ncclCommAbort>> starting{};
 
     // Runs `calls` as one collective, behind the compute work so far.
     template <class Calls>
-    void queue(Calls calls) {
+    void queue(Calls calls) try {
         ncclComm_t comm = starting.get().get();
         ncclResult_t earlier = ncclSuccess;
         check_nccl(ncclCommGetAsyncError(comm, &earlier), "report its state");
@@ -69,6 +70,9 @@ struct Comm::State {
         check_nccl(ncclGroupEnd(), "run a collective");
         std::swap(before_latest, latest);
         check(cudaEventRecord(latest.get(), stream.get()), "record an event");
+    } catch (const Error&) {
+        // Unwinding would free memory, and so wait for a collective that may never end.
+        team.abort(current_failure());
     }
 };
 
@@ -88,7 +92,7 @@ Comm::Comm(Device& device, Team& team) : device_(device), team_(team) {
     cudaStream_t stream = nullptr;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
     check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
-    state_.reset(new State{device, Stream(stream)});
+    state_.reset(new State{device, team, Stream(stream)});
     state_->starting = std::async(std::launch::async, [&device, &team, id] {
         bind_thread(device);
         ncclComm_t comm = nullptr;

@@ -13,7 +13,7 @@ constexpr int kTile = 128, kLanesAcross = 8, kWarpsAcross = 2;
 constexpr int kWarpRows = kWarp / kLanesAcross * kPack, kWarpColumns = kLanesAcross * kPack;
 
 constexpr float kSmallestPeak = 1e-30F;  // keeps the scale of a matrix of zeros finite
-constexpr int64_t kPacksPerThread = 8;
+constexpr int64_t kPeakPacksPerThread = 8;
 
 // cuBLASLt wants each scale on a 16-byte boundary. The weights' follow those of the two other operands.
 constexpr int64_t kScaleStride = 4, kFirstWeightScale = 2, kMatricesPerLayer = 4;
@@ -72,7 +72,7 @@ float* reset_peak(cudaStream_t stream, float* peak) {
 
 void measure_peak(cudaStream_t stream, MeasuredIn values) {
     if (!values.peak) return;
-    launch(stream, peak_kernel, grid_for(ceil_div(values.size() / kPack, kPacksPerThread)),
+    launch(stream, peak_kernel, grid_for(ceil_div(values.size() / kPack, kPeakPacksPerThread)),
            reset_peak(stream, values.peak), values.data, values.size());
 }
 

@@ -7,7 +7,7 @@ namespace llmc {
 namespace {
 
 // Large blocks keep few rows in flight, so a second pass over memory finds its row in the L2 cache.
-constexpr int kMostThreads = 1024;
+constexpr int kMostLossThreads = 1024;
 constexpr size_t kReductionBytes = 1024;  // of shared memory
 
 // The padding past V counts as minus infinity.
@@ -22,7 +22,7 @@ __device__ __forceinline__ Pack load_logits(const floatX* row, int column, int V
 // A block a row. `dlogits` is null, or the logits themselves. If it `Stashes`, the row waits for the second
 // pass in shared memory, where each thread reads back only what it wrote.
 template <bool Stashes>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostLossThreads)
     cross_entropy_kernel(float* losses, floatX* dlogits, const floatX* logits, const int32_t* targets, int V, int width,
                          float scale) {
     const int64_t n = block_in_grid();
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kMostThreads)
 void run(cudaStream_t stream, bool stashes, Span<float> losses, floatX* dlogits, In<2> logits,
          Span<const int32_t> targets, int64_t V, float scale) {
     const int64_t width = logits.shape[1];
-    const int threads = int(std::min<int64_t>(kMostThreads, round_up(width / kPack, kWarp)));
+    const int threads = int(std::min<int64_t>(kMostLossThreads, round_up(width / kPack, kWarp)));
     launch(stream, stashes ? cross_entropy_kernel<true> : cross_entropy_kernel<false>,
            {logits.shape[0], threads, stashes ? width * sizeof(floatX) : 0}, losses.data, dlogits, logits.data,
            targets.data, int(V), int(width), scale);

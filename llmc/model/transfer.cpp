@@ -163,6 +163,7 @@ DeviceBuffer gathered(Comm& comm, DeviceBuffer array, DType dtype, const std::ve
     comm.all_gather(array.as(dtype), shares);
     comm.wait();
     comm.device().synchronize();
+    comm.team().barrier();  // a rank that left now might still have data on its way to another
     return array;
 }
 

@@ -4,13 +4,23 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "llmc/base/host.h"
+#include "llmc/base/progress.h"
 
 namespace llmc {
 namespace {
 
-enum Kind : char { Complaint = 'E', Impatient = 'I', Question = 'Q', Answer = 'A', Verdict = 'V', Goodbye = 'B' };
+enum Kind : char {
+    Complaint = 'E',
+    Impatient = 'I',
+    Question = 'Q',
+    Answer = 'A',
+    Verdict = 'V',
+    Working = 'W',
+    Goodbye = 'B'
+};
 
 constexpr double kTickSeconds = 0.05;
 constexpr double kEchoSeconds = 0.5;   // in which the other ranks may report the same failure
@@ -91,6 +101,18 @@ void Lifelines::ask_who_is_late() {
     }
 }
 
+// Rank 0 passes on the others' too.
+void Lifelines::pass_on_progress() {
+    const int64_t done = Progress::done_by_all();
+    if (std::exchange(progress_seen_, done) != done) has_progress_to_tell_ = true;
+    if (!has_progress_to_tell_ || now() - progress_told_at_ < meeting_.timeout / 8) return;
+    has_progress_to_tell_ = false;
+    waiting_since_ = progress_told_at_ = now();
+    for (const auto& socket : connections_) {
+        if (socket) socket->send({Working, ""});
+    }
+}
+
 Failure Lifelines::verdict() const {
     if (!complaints_.empty()) {
         const Failure& first = complaints_[0].second;
@@ -126,6 +148,10 @@ void Lifelines::hear(size_t peer, const Message& message) {
         case Impatient: return ask_who_is_late();
         case Question: return connections_[0]->send({Answer, waits_ > 0 ? "waiting" : ""});
         case Answer: is_waiting_[int64_t(peer)] = !message.text.empty(); return;
+        case Working:
+            waiting_since_ = now();
+            has_progress_to_tell_ |= meeting_.rank == 0;
+            return;
         case Verdict: end(decode(message.text), true);
         case Goodbye: parted_[peer] = true; break;
         default: inbox_[{peer, message.kind}].push_back(message.text);
@@ -148,6 +174,7 @@ void Lifelines::watch() {
         // The time that this process was itself suspended, as by Ctrl-Z, is nobody's lateness.
         if (now() - last_tick > kAnswerSeconds) waiting_since_ = now();
         last_tick = now();
+        pass_on_progress();
         if (waits_ > 0 && now() - waiting_since_ > meeting_.timeout) ask_who_is_late();
         if (end_time_ && now() >= *end_time_) end(verdict(), false);
     }

@@ -27,6 +27,7 @@ public:
     std::string receive(size_t peer, Channel channel);
 
     // While this rank is waiting for others, the timeout runs. Calls nest.
+    // It starts again whenever any rank's load or save goes forward, so a slow disk is not taken for a dead one.
     void begin_waiting();
     void end_waiting();
 
@@ -41,6 +42,7 @@ private:
     void hear(size_t peer, const Message& message);
     void complain(int64_t rank, const Failure& failure);
     void ask_who_is_late();
+    void pass_on_progress();
     Failure verdict() const;
     [[noreturn]] void end(const Failure& failure, bool others_know);
 
@@ -53,7 +55,9 @@ private:
     std::map<std::pair<size_t, char>, std::deque<std::string>> inbox_;
     std::vector<bool> parted_;
     int waits_ = 0;
-    double waiting_since_ = 0;
+    double waiting_since_ = 0, progress_told_at_ = 0;
+    int64_t progress_seen_ = 0;
+    bool has_progress_to_tell_ = false;
     std::vector<std::pair<int64_t, Failure>> complaints_;  // in the order that rank 0 heard them
     std::map<int64_t, bool> is_waiting_;                   // the answers to rank 0's question
     std::optional<double> end_time_;                       // once the job is doomed

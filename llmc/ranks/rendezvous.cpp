@@ -18,9 +18,9 @@ namespace llmc {
 namespace {
 
 // A rank says Hello. Rank 0 answers Seen at once, and Start or Refusal when it knows about everybody.
-enum Kind : char { Hello = 'H', Seen = 'S', Start = 'G', Refusal = 'R' };
+enum Greeting : char { Hello = 'H', Seen = 'S', Start = 'G', Refusal = 'R' };
 
-constexpr double kAnswerSeconds = 3, kRetrySeconds = 0.05;
+constexpr double kReplySeconds = 3, kRetrySeconds = 0.05;
 constexpr size_t kMostStrangers = 1024;
 constexpr const char* kTimeoutRemedy = "check that every rank is started and can reach rank 0, or raise --timeout";
 
@@ -137,9 +137,9 @@ std::unique_ptr<Socket> call(const Meeting& meeting, const std::string& secret, 
     std::unique_ptr<Socket> socket = Socket::connect(host, port);
     if (!socket) return nullptr;
     socket->send({Hello, greeting(secret) + strprintf("%ld %ld", meeting.rank, meeting.size)});
-    std::optional<Message> answer = socket->receive(kAnswerSeconds);
+    std::optional<Message> answer = socket->receive(kReplySeconds);
     if (answer && answer->kind == Seen) {
-        answer = socket->receive(meeting.timeout + kAnswerSeconds);
+        answer = socket->receive(meeting.timeout + kReplySeconds);
         if (!answer) fail("rank 0 ended or froze before all ranks had joined; see its own output");
     }
     if (answer && answer->kind == Refusal) throw Error(answer->text);

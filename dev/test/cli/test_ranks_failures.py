@@ -1,11 +1,13 @@
 """A dead, late or misconfigured rank ends the whole job, and a signal to any rank reaches all."""
 
 import os
+import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
-from harness import TINY, done_steps, outcome, random_tokens, read_until, with_faults, write_shard
+from harness import TINY, done_steps, flip_bit, outcome, random_tokens, read_until, with_faults, write_shard
 from ranks import SMALL, by_hand, children_of, finish, free_port, launch, train_on
 
 JOB = f"{SMALL} -e gpt2:l1,c8,h1,t16,v257 -b 1 -v 0 -z 1 -k constant"
@@ -84,6 +86,32 @@ def test_a_rank_without_the_shared_folder_costs_no_checkpoint():
     train_on(2, f"{JOB} -n 1 -o run")
     assert "all ranks share" in train_on(2, "-o run -y 1 -x 9", status=1, flags_of={1: "-o elsewhere"}).err
     assert done_steps("run") == [1, 2, 3]
+
+
+def test_a_folder_that_is_not_shared_is_refused_before_the_first_step():
+    Path("elsewhere").mkdir()
+    run = train_on(2, ENDLESS, status=1, flags_of={1: "-o elsewhere"})
+    assert "rank 1: -o 'elsewhere' is not the folder" in run.err
+    assert not run.losses
+
+
+def test_one_hosts_bad_reads_cost_no_checkpoint():
+    train_on(2, f"{JOB} -n 1 -o run")
+    shutil.copytree("run", "faulty")
+    flip_bit("faulty/state_00000003_00001.bin", 2000)
+    # Rank 1 reads the faulty copy, and is shown rank 0's marker there, as if the folder were the same.
+    job = launch("-o run -y 1 -x 9", 2, flags_of={1: "-o faulty"})
+    while not (markers := list(Path("run").glob(".shared_*"))):
+        assert job.poll() is None
+        time.sleep(0.02)
+    Path("faulty", markers[0].name).touch()
+    assert "rank 0 reads this checkpoint without fault" in finish(job, 1).err
+    assert done_steps("run") == [1, 2, 3]
+
+
+def test_a_slow_save_may_outlast_the_timeout():
+    train_on(2, f"{JOB} -x 1 -o run --timeout 3", env_of={1: with_faults(write_ms=400)})
+    assert done_steps("run") == [1]
 
 
 def test_bad_data_on_one_rank_saves_and_ends_all():

@@ -68,6 +68,7 @@ def test_from_eight_ranks_to_seven():
     want = train_on(8, f"{RUN} -d 512 -x 4 -z 1 -o eight")
     got = train_on(7, f"{rewind('eight', 2)} -z 0")
     assert_close(got.losses, want.losses[2:], 1e-5)
+    assert len(got.losses) == 2
     assert "checksums match" in train("inspect resumed").out
     gpt2tool("export resumed -o exported")
 

@@ -99,6 +99,11 @@ def test_an_unset_b_keeps_the_data_of_b_4():
     refused(f"{flags} -d 100", "-d 100", "-d 128", status=2)
 
 
+def test_a_resume_says_when_it_cannot_fill_the_b_that_was_given():
+    train(f"{QUICK} -b 2 -x 1 -o run")
+    assert "-b 8 does not divide a rank's 2 sequences" in train("-o run -y 1 -x 2 -b 8").err
+
+
 def test_a_resume_keeps_the_chosen_batch_while_it_fits():
     def batch(flags):
         return int(re.search(r"\(B (\d+),", train(flags, "cpu").out)[1])

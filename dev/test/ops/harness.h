@@ -6,7 +6,7 @@
 #include <optional>
 #include <random>
 
-#include "dev/test/ops/reference.h"
+#include "dev/test/reference.h"
 #include "llmc/base/error.h"
 #include "llmc/ops.h"
 

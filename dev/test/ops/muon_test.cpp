@@ -3,7 +3,7 @@
 namespace llmc {
 namespace {
 
-constexpr OptimizerStep kStep{0.01F, 0.1F, 0.5F, 0.9F, 0.95F, 1e-8F, 1, 1, {12345}};
+constexpr OptimizerStep kMuonStep{0.01F, 0.1F, 0.5F, 0.9F, 0.95F, 1e-8F, 1, 1, {12345}};
 
 struct MuonTest : OpTest {
     // The second of three matrices has no gradient and no momentum. Each array holds them in another order.
@@ -28,7 +28,7 @@ struct MuonTest : OpTest {
         const auto grads = rounded<State>(gradients, {3 * count});
         const Values before = with_master ? get(master) : get(weights), g = get(grads), old_m = get(m);
         ops->muon({array(weights), with_master ? array(master) : Array(), array(m), array(v), array(grads)}, batch,
-                  kStep);
+                  kMuonStep);
 
         for (const ParameterRange& range : batch.matrices) {
             const auto part = [&](const Values& all, int64_t offset) {

@@ -1,4 +1,4 @@
-#include "dev/test/ops/reference.h"
+#include "dev/test/reference.h"
 
 #include <algorithm>
 #include <cmath>
