@@ -77,7 +77,7 @@ void gpt2_init_layer(Upload& upload, const ParameterLayout& layout, int64_t laye
 
 DeviceBuffer gpt2_build_from_descriptor(Comm& comm, const ParameterLayout& layout, uint32_t seed,
                                         const TransferSettings& transfer) {
-    const auto [rank, ranks] = comm.team().turn();
+    const int64_t rank = comm.team().rank(), ranks = comm.team().size();
     const int64_t L = layout.config().L;
     // The embeddings come last, in small pieces, and fill the gaps that the last layers leave on the threads.
     const std::vector<Piece> rest = layout.outside_layers(1 << 23);
@@ -89,7 +89,7 @@ DeviceBuffer gpt2_build_from_descriptor(Comm& comm, const ParameterLayout& layou
     Upload upload(comm.device(), layout, kPrecision, transfer, "drawing the weights", Portion(layout),
                   Portion(shares, rank));
     const Mt19937Stream stream(seed);
-    parallel_for(ceil_div(tasks - rank, ranks), [&, rank = rank, ranks = ranks](int64_t turn) {
+    parallel_for(ceil_div(tasks - rank, ranks), [&](int64_t turn) {
         const int64_t task = turn * ranks + rank;
         if (task < L) return gpt2_init_layer(upload, layout, task, stream);
         Mt19937 rng = stream.at(rest[task - L].first_draw());

@@ -8,7 +8,8 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from harness import TINY_DATA, Output, command, environment, start
+import pytest
+from harness import ROOT, TINY_DATA, Output, command, environment, start
 
 # Four buckets, sizes that no rank count divides, and T below the context.
 SMALL = f"-e gpt2:l3,c48,h2,t21,v257 {TINY_DATA} -t 16 -x 3 -l 0.003 -c 0.1 -m 2 -s 0 -f 0"
@@ -22,6 +23,8 @@ MPIRUN = shlex.split(
 
 def under_mpirun(flags, ranks, build, flags_of=None, env_of=None):
     """`flags_of` and `env_of` hold what some ranks get besides."""
+    if "LIBRARIES=" not in (ROOT / "build/mpi.found").read_text():
+        pytest.skip("needs a build with MPI")
     words = [*MPIRUN]
     for rank in range(ranks):
         # NCCL lets ranks share a GPU if they seem to be on different hosts.

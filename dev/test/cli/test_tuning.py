@@ -1,10 +1,11 @@
 """What the trainer chooses by itself: kernels by timing, and an unset -b or -r by memory."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from harness import QUICK, assert_close, on_gpu, outcome, refused, train
+from harness import QUICK, assert_close, outcome, random_tokens, refused, train, write_shard
 from ranks import SMALL, train_on
 from state_format import read_state
 from test_resume import rewind
@@ -114,9 +115,11 @@ def test_a_resume_keeps_the_chosen_batch_while_it_fits():
     assert batch(f"{rewind('unbroken', 1)} --device-memory 0.0025") < small
 
 
-@pytest.mark.parametrize("build", [on_gpu("cuda-bf16")])
-def test_d72_trains_saves_and_resumes_with_no_flags(build):
-    data = QUICK.partition("-b 4")[0].partition(" -i ")[2]
-    first = train(f"-e d72 -i {data} -x 1 -v 0 -s 0 -o run --device-memory 79", build)
+@pytest.mark.gpu
+def test_d72_trains_saves_and_resumes_with_no_flags_but_the_data():
+    if shutil.disk_usage(".").free < 120e9:
+        pytest.skip("needs 120 GB of disk for two checkpoints")
+    write_shard("tokens.bin", random_tokens(4097, 50257))
+    first = train("-e d72 -i tokens.bin -o run --device-memory 79", "cuda-bf16")
     assert "using --state lean" in first.err
-    assert len(train("-o run -y 1 -x 2 -nk 1", build).losses) == 1
+    assert len(train("-o run -y 1 -x 2 -nk 1", "cuda-bf16").losses) == 1
