@@ -51,7 +51,7 @@ struct MuonTest : OpTest {
                 EXPECT_TRUE(close(direction, Values(count), 0, 1e-4));
             } else {
                 // Fifteen products are rounded, and the quintic's slope of up to 3.4 magnifies each. PyTorch's own
-                // BF16 steps err by 1 to 2% too.
+                // BF16 steps err by about 2%.
                 EXPECT_LT(relative_error(direction, reference::orthogonalize(ahead, columns)),
                           kBf16 ? 8 * kRounding : 1e-4);
             }
