@@ -98,16 +98,16 @@ DeviceBuffer gpt2_build_from_descriptor(Comm& comm, const ParameterLayout& layou
     return gathered(comm, upload.finish(), kPrecision, shares);
 }
 
-// Reads the weights of a model file, or one array of a checkpoint: all of it, or just the portion that this rank
-// `keeps`. Threads read blocks straight into the upload, which converts them if need be, and verify each on the way.
-DeviceBuffer gpt2_build_from_checkpoint(Comm& comm, const ParameterLayout& layout, const StoredArray& stored,
-                                        DType dtype, const TransferSettings& transfer, const char* what,
-                                        const Portion* keeps = nullptr) {
-    const std::vector<Share> shares = shares_to_read(layout, stored, comm.team().size());
-    Upload upload(comm.device(), layout, dtype, transfer, what, keeps ? *keeps : Portion(layout),
-                  keeps ? *keeps : Portion(shares, comm.team().rank()));
+// Reads the weights of a model file, or one array of a checkpoint. Threads read blocks straight into the upload, which
+// converts them if need be, and verify each on the way. With `sharded`, the rank keeps its own shares only.
+DeviceBuffer gpt2_build_from_checkpoint(Comm& comm, const Sharding& sharding, const StoredArray& stored, DType dtype,
+                                        const TransferSettings& transfer, const char* what, bool sharded = false) {
+    const ParameterLayout& layout = sharding.layout();
+    const std::vector<Share> shares = sharded ? sharding.shares() : shares_to_read(sharding, stored);
+    const Portion own(shares, comm.team().rank());
+    Upload upload(comm.device(), layout, dtype, transfer, what, sharded ? own : Portion(layout), own);
     comm.team().together<DamagedFile>([&] { load_stored(upload, layout, stored); });
-    return keeps ? upload.finish() : gathered(comm, upload.finish(), dtype, shares);
+    return sharded ? upload.finish() : gathered(comm, upload.finish(), dtype, shares);
 }
 
 // What training changes. A fresh model comes with its weights alone.
@@ -116,22 +116,25 @@ struct GPT2State {
 };
 
 GPT2State gpt2_build(Comm& comm, const Job& job) {
-    const ParameterLayout& layout = job.model.layout;
+    const auto load_weights = [&](const StoredArray& stored, const TransferSettings& transfer) {
+        return gpt2_build_from_checkpoint(comm, job.sharding, stored, kPrecision, transfer, "loading the weights");
+    };
+    GPT2State state;
     const Checkpoint* from = job.resumed;
-    if (!from && !job.model.file)
-        return {gpt2_build_from_descriptor(comm, layout, uint32_t(job.options.seed), job.transfer), {}, {}, {}};
+    if (!from) {
+        state.weights = job.model.file ? load_weights({job.model.file->weights}, job.transfer)
+                                       : gpt2_build_from_descriptor(comm, job.model.layout, uint32_t(job.options.seed),
+                                                                    job.transfer);
+        return state;
+    }
 
     // Streaming overlaps reading with uploading, so a resume takes it unless told otherwise.
     const TransferSettings streamed{Staging::Stream};
-    GPT2State state;
-    state.weights = gpt2_build_from_checkpoint(
-        comm, layout, from ? from->working_weights(kPrecision) : StoredArray{job.model.file->weights}, kPrecision,
-        from && job.transfer.staging == Staging::Auto ? streamed : job.transfer, "loading the weights");
-    if (!from) return state;
     const auto load = [&](const StoredArray& stored, DType dtype, const char* what) {
-        return gpt2_build_from_checkpoint(comm, layout, stored, dtype, streamed, what,
-                                          job.sharding.stage() > 0 ? &job.sharding.state() : nullptr);
+        return gpt2_build_from_checkpoint(comm, job.sharding, stored, dtype, streamed, what, job.sharding.stage() > 0);
     };
+    state.weights = load_weights(from->working_weights(kPrecision),
+                                 job.transfer.staging == Staging::Auto ? streamed : job.transfer);
     state.m = load(from->state.arrays.at(kFirstMoments), job.shape.state.dtype, "loading the first moments");
     state.v = load(from->state.arrays.at(kSecondMoments), job.shape.state.dtype, "loading the second moments");
     if (job.shape.state.master && from->exact_weights()[0].dtype == DType::FP32) {

@@ -49,22 +49,48 @@ bool covers_exactly(StoredArray& array, int64_t total) {
     return next == total;
 }
 
+bool holds(const StoredArray& array, const std::vector<Piece>& pieces) {
+    return std::all_of(pieces.begin(), pieces.end(), [&](const Piece& piece) {
+        return std::any_of(array.begin(), array.end(), [&](const StoredRange& range) {
+            return range.first_index <= piece.first_index() &&
+                   piece.first_index() + piece.count() <= range.first_index + range.count;
+        });
+    });
+}
+
 }  // namespace
 
-Checkpoint::Checkpoint(const RunFolder& folder, int64_t step)
+Checkpoint::Checkpoint(const RunFolder& folder, int64_t step, int64_t ranks)
     : model(open_model(folder.model_path(step))), state(open_state(folder, step, 0, model)) {
     if (state.model) model.weights.checksums = state.model->blocks;
     model_weights = {model.weights};
-    for (int64_t rank = 1; rank < state.ranks && !state.replicated; rank++) {
-        const StateFile other = open_state(folder, step, rank, model);
-        if (!of_one_run(state, other)) {
-            fail("'%s' is from another run than rank 0's state; restore it from a copy",
-                 folder.state_path(step, rank).c_str());
-        }
-        for (const auto& [name, ranges] : other.arrays) {
-            state.arrays[name].insert(state.arrays[name].end(), ranges.begin(), ranges.end());
-        }
+    for (int64_t rank = 1; rank < std::min(ranks, state.ranks); rank++) add_ranges_of(folder, rank);
+}
+
+void Checkpoint::add_ranges_of(const RunFolder& folder, int64_t rank) {
+    if (state.replicated) return;
+    const StateFile other = open_state(folder, state.record.step, rank, model);
+    if (!of_one_run(state, other)) {
+        fail("'%s' is from another run than rank 0's state; restore it from a copy",
+             folder.state_path(state.record.step, rank).c_str());
     }
+    for (const auto& [name, ranges] : other.arrays) {
+        state.arrays[name].insert(state.arrays[name].end(), ranges.begin(), ranges.end());
+    }
+}
+
+void Checkpoint::finish_opening(const RunFolder& folder, const Sharding& sharding) {
+    const int64_t own = sharding.turn().rank;
+    if (own < state.ranks) add_ranges_of(folder, own);
+    const std::vector<Piece> owned = sharding.owned().pieces(sharding.layout());
+    const auto is_here = [&](const auto& named) { return holds(named.second, owned); };
+    if (!state.arrays.empty() && std::all_of(state.arrays.begin(), state.arrays.end(), is_here)) return;
+    for (int64_t rank = 1; rank < state.ranks; rank++) {
+        if (rank != own) add_ranges_of(folder, rank);
+    }
+}
+
+Checkpoint::Checkpoint(const RunFolder& folder, int64_t step) : Checkpoint(folder, step, kMostRanks) {
     for (const char* required : {kFirstMoments, kSecondMoments}) state.arrays[required];
     for (auto& [name, array] : state.arrays) {
         if (covers_exactly(array, model.weights.count)) continue;

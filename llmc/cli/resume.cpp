@@ -44,6 +44,14 @@ void name_partial_checkpoints(const RunFolder& folder, const RunFolder::Contents
 }
 
 // If rank 0 can open it, it is good. A rank that cannot is misconfigured, which must not cost the checkpoint.
+void as_follower(const std::function<void()>& open) {
+    try {
+        open();
+    } catch (const Error& error) {
+        fail("%s; rank 0 can read this checkpoint, so check that -o is a folder that all ranks share", error.what());
+    }
+}
+
 std::optional<Checkpoint> open_on_every_rank(Team& team, const RunFolder& folder, int64_t step, std::string& damage) {
     std::optional<Checkpoint> checkpoint;
     try {
@@ -54,11 +62,8 @@ std::optional<Checkpoint> open_on_every_rank(Team& team, const RunFolder& folder
         damage = error.what();
     }
     damage = team.from_leader(damage);
-    try {
-        if (damage.empty() && !checkpoint) checkpoint.emplace(folder, step);
-    } catch (const Error& error) {
-        fail("%s; rank 0 can read this checkpoint, so check that -o is a folder that all ranks share", error.what());
-    }
+    if (damage.empty() && !checkpoint)
+        as_follower([&] { checkpoint.emplace(Checkpoint::begin_opening(folder, step)); });
     return checkpoint;
 }
 
@@ -100,7 +105,7 @@ void with_job(const Options& flags, DType precision, const Seat& seat, const std
         };
         for (auto step = contents.complete.rbegin(); step != contents.complete.rend(); ++step) {
             std::string damage;
-            const std::optional<Checkpoint> checkpoint = open_on_every_rank(team, *folder, *step, damage);
+            std::optional<Checkpoint> checkpoint = open_on_every_rank(team, *folder, *step, damage);
             if (!checkpoint) {
                 pass_over(*step, damage);
                 continue;
@@ -108,6 +113,7 @@ void with_job(const Options& flags, DType precision, const Seat& seat, const std
             notice("resuming from step %ld of '%s'%s", *step, flags.output.c_str(),
                    flags.has("--model") ? "; -e is not used" : "");
             Job job(resumed_options(flags, checkpoint->state.record), precision, seat, &*folder, &*checkpoint);
+            if (!team.leads()) as_follower([&] { checkpoint->finish_opening(*folder, job.sharding); });
             job.passed_over = damaged;
             std::copy_if(contents.unmarked.begin(), contents.unmarked.end(), std::back_inserter(job.passed_over),
                          [&](int64_t other) { return other > *step; });

@@ -89,12 +89,14 @@ std::vector<Piece> wanted_of(const Block& block, const ParameterLayout& layout, 
 
 }  // namespace
 
-std::vector<Share> shares_to_read(const ParameterLayout& layout, const StoredArray& array, int64_t ranks) {
+std::vector<Share> shares_to_read(const Sharding& sharding, const StoredArray& array) {
+    const ParameterLayout& layout = sharding.layout();
+    if (array[0].count < layout.parameter_count()) return sharding.shares();
     std::vector<Share> shares;
     for (const Block& block : blocks_of(array)) {
         const int64_t middle = block.first_index + block.count / 2;
         add_shares(shares, layout.pieces(block.first_index, block.count),
-                   int64_t(double(middle) / double(layout.parameter_count()) * double(ranks)));
+                   int64_t(double(middle) / double(layout.parameter_count()) * double(sharding.turn().ranks)));
     }
     return shares;
 }

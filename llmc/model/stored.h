@@ -6,6 +6,7 @@
 
 #include "llmc/base/block_reader.h"
 #include "llmc/base/error.h"
+#include "llmc/model/sharding.h"
 #include "llmc/model/transfer.h"
 
 namespace llmc {
@@ -32,8 +33,9 @@ struct StoredRange {
 // Ranges of one dtype that cover every parameter once.
 using StoredArray = std::vector<StoredRange>;
 
-// Each rank takes a run of whole blocks, so that together they read every byte once.
-std::vector<Share> shares_to_read(const ParameterLayout& layout, const StoredArray& array, int64_t ranks);
+// Of an array that lies in one piece, each rank takes a run of whole blocks, so that together they read every byte
+// once. Of one that several ranks saved, each takes what it owns, which on as many ranks is its own file.
+std::vector<Share> shares_to_read(const Sharding& sharding, const StoredArray& array);
 
 // Loading reads only the blocks that hold some of what the upload is to make.
 // Each throws DamagedFile on a wrong checksum, on a value that is not finite, or if the file cannot be read.

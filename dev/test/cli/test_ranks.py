@@ -98,13 +98,14 @@ def test_the_ranks_together_read_each_byte_once(stage):
     train_on(3, flags)
     sizes = {path.name: path.stat().st_size for path in Path("run").glob("*.bin")}
     counts = bytes_read(3, "-o run -y 1 -x 2")
-    headers = 100_000  # every rank reads every file's header and manifest
+    headers = 100_000  # rank 0 reads every file's header and manifest, and all read rank 0's
     for name, size in sizes.items():
         assert size <= sum(count[name] for count in counts) < size + headers
     for rank, count in enumerate(counts):
         assert count["model_00000001.bin"] < 0.5 * sizes["model_00000001.bin"]
         others = [name for name in sizes if name.startswith("state") and not name.endswith(f"{rank}.bin")]
-        assert stage == 0 or sum(count[name] for name in others) < headers
+        assert sum(count[name] for name in others) < headers
+    assert counts[1]["state_00000001_00002.bin"] == counts[2]["state_00000001_00001.bin"] == 0
 
 
 def test_threads_and_host_memory_are_divided_among_a_hosts_ranks():

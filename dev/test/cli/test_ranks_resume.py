@@ -64,6 +64,12 @@ def test_from_two_ranks_to_three_to_one(build, flags, tolerance):
     assert_close(one.val_losses, want.val_losses[-1:], tolerance)
 
 
+def test_as_many_ranks_with_other_shares():
+    train_on(3, f"{RUN} -d 192 -z 1 -o adamw")
+    three = train_on(3, f"{rewind('adamw', 2, 'three')} --optimizer muon")
+    assert_close(three.losses, train_on(1, f"{rewind('adamw', 2, 'one')} --optimizer muon").losses, 1e-5)
+
+
 def test_from_eight_ranks_to_seven():
     want = train_on(8, f"{RUN} -d 512 -x 4 -z 1 -o eight")
     got = train_on(7, f"{rewind('eight', 2)} -z 0")
