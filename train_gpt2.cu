@@ -697,7 +697,7 @@ void run_init_only(const Job& job, PhaseTimes& phases) {
         const ParameterLayout& layout = job.model.layout;
         Download weights(&device, layout, state.weights.as(kPrecision), job.save_precision, kBlockElements);
         Progress progress("saving", layout.parameter_count() * size_of(job.save_precision));
-        save_model(job.folder->model_path(0), weights, &progress);
+        save_model(job.folder->model_path(0), weights, progress);
         phases.finish("save");
     }
     phases.print();

@@ -4,6 +4,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "llmc/base/error.h"
+
 namespace llmc {
 
 struct Checksum::State {
@@ -19,5 +21,9 @@ Checksum& Checksum::add(const void* data, int64_t bytes) {
 }
 
 uint64_t Checksum::value() const { return XXH3_64bits_digest(&state_->hash); }
+
+std::string digest(const std::string& text) {
+    return strprintf("%016lx", Checksum().add(text.data(), int64_t(text.size())).value());
+}
 
 }  // namespace llmc

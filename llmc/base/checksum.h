@@ -2,6 +2,7 @@
 #pragma once
 #include <cstdint>
 #include <memory>
+#include <string>
 
 namespace llmc {
 
@@ -17,5 +18,8 @@ private:
     struct State;
     std::unique_ptr<State> state_;
 };
+
+// The checksum of a text, as 16 hexadecimal digits.
+std::string digest(const std::string& text);
 
 }  // namespace llmc

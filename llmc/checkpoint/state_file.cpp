@@ -184,7 +184,7 @@ StateFile read_state(File file) {
 }
 
 void save_state(const std::string& path, const RunRecord& record, const std::optional<ModelChecksums>& model,
-                Device* device, const Sharding& sharding, const std::vector<NamedArray>& arrays, Progress* progress) {
+                Device* device, const Sharding& sharding, const std::vector<NamedArray>& arrays, Progress& progress) {
     const ParameterLayout& layout = sharding.layout();
     Manifest m;
     m.add("rank", sharding.turn().rank);

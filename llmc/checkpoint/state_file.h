@@ -41,6 +41,6 @@ struct NamedArray {
 
 // Writes what this rank owns, whole and durable or not at all. `device` is null if the arrays are copies on the host.
 void save_state(const std::string& path, const RunRecord& record, const std::optional<ModelChecksums>& model,
-                Device* device, const Sharding& sharding, const std::vector<NamedArray>& arrays, Progress* progress);
+                Device* device, const Sharding& sharding, const std::vector<NamedArray>& arrays, Progress& progress);
 
 }  // namespace llmc

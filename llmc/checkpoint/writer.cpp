@@ -75,10 +75,10 @@ void CheckpointWriter::write(const RunRecord& record, Device* device, const std:
         std::optional<ModelChecksums> model;
         if (team_.leads()) {
             Download weights(device, sharding_.layout(), arrays[0].values, settings_.model_dtype, kBlockElements);
-            model = save_model(folder.model_path(record.step), weights, &progress);
+            model = save_model(folder.model_path(record.step), weights, progress);
         }
         save_state(folder.state_path(record.step, team_.rank()), record, model, device, sharding_,
-                   {arrays.begin() + int(team_.leads()), arrays.end()}, &progress);
+                   {arrays.begin() + int(team_.leads()), arrays.end()}, progress);
     };
     team_.together<Error, std::exception>(write_files, Channel::Saving);
     on_leader([&] {

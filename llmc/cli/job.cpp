@@ -161,7 +161,7 @@ void Job::fit_memory(const Planner& planner, int64_t free_bytes) {
 
     // A batch that is too large is the user's to lower. Only a model that is too large changes the numerics.
     const bool may_choose = shape.trains && can_be_lean && options.state == "auto" && !options.has("--master-weights");
-    const RunShape least{1, shape.T, Recompute::Blocks, shape.state, shape.trains, shape.window, shape.fp8};
+    const RunShape least = shape.with(1, Recompute::Blocks, shape.state);
     const bool goes_lean = may_choose && !budget.fits(least);
     if (goes_lean) shape.state = StateFormat::lean();
     shape = choose_shape(budget);

@@ -29,13 +29,12 @@ Schedule make_schedule(const Job& job, const Corpus& corpus) {
 
 // Paths may differ from host to host, and what they lead to may not.
 void require_same_inputs(const Job& job, const JobData& data) {
-    const std::string prints = bytes_of(data.shard_fingerprints);
     const std::optional<ModelFile>& file = job.model.file;
     job.team.require_same({
         strprintf("the model %s, %s", job.model.layout.config().descriptor().c_str(),
                   file ? name_of(file->weights.dtype) : "drawn"),
-        strprintf("training data (-i) of %ld tokens with the fingerprint %016lx", data.train.corpus().tokens(),
-                  Checksum().add(prints.data(), int64_t(prints.size())).value()),
+        strprintf("training data (-i) of %ld tokens with the fingerprint %s", data.train.corpus().tokens(),
+                  digest(bytes_of(data.shard_fingerprints)).c_str()),
         strprintf("%ld tokens of validation data (-j)", data.validation ? data.validation->total_targets() : 0),
         strprintf("%ld HellaSwag examples", data.hellaswag ? data.hellaswag->examples() : 0),
     });

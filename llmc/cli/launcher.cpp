@@ -59,8 +59,7 @@ Launch launch_by(const Launcher& launcher) {
     meeting.rank = number_in(launcher.rank, 0, meeting.size - 1);
     launch.local_rank = number_in(launcher.local_rank, 0, meeting.size - 1);
     launch.on_one_host = variable(launcher.local_size) == variable(launcher.size);
-    const std::string job = variable(launcher.job[0]) + " " + variable(launcher.job[1]);
-    meeting.job = strprintf("_%016lx", Checksum().add(job.data(), int64_t(job.size())).value());
+    meeting.job = "_" + digest(variable(launcher.job[0]) + " " + variable(launcher.job[1]));
     return launch;
 }
 

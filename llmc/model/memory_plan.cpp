@@ -69,8 +69,7 @@ std::optional<std::string> MemoryBudget::flags_that_fit(const RunShape& wanted) 
     const MemoryBudget same_step(planner_, available_, sequences, ranks_, can_be_lean_);
     for (const StateFormat state : {wanted.state, can_be_lean_ ? StateFormat::lean() : wanted.state}) {
         for (int level = int(wanted.recompute); level <= int(Recompute::Blocks); level++) {
-            const int64_t B = same_step.largest_batch(
-                {wanted.B, wanted.T, Recompute(level), state, wanted.trains, wanted.window, wanted.fp8}, wanted.B);
+            const int64_t B = same_step.largest_batch(wanted.with(wanted.B, Recompute(level), state), wanted.B);
             if (B == 0) continue;
             return strprintf("-b %ld -d %ld -r %d%s", B, sequences * ranks_ * wanted.T, level,
                              state.is_lean() ? " --state lean" : "");
@@ -87,13 +86,7 @@ void MemoryBudget::require(const RunShape& shape) const {
     } else if (const auto flags = flags_that_fit(shape)) {
         remedy = "these flags fit, with the same tokens a step: " + *flags;
     } else {
-        const RunShape least{1,
-                             shape.T,
-                             Recompute::Blocks,
-                             can_be_lean_ ? StateFormat::lean() : shape.state,
-                             shape.trains,
-                             shape.window,
-                             shape.fp8};
+        const RunShape least = shape.with(1, Recompute::Blocks, can_be_lean_ ? StateFormat::lean() : shape.state);
         remedy = strprintf(
             "no flags fit: even -b 1 -r 3%s needs %s; choose a smaller model (-e) or -t, or share the state among more "
             "ranks with -z 2",

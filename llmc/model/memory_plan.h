@@ -31,6 +31,10 @@ struct RunShape {
     bool trains = true;  // without it there are no gradients and no optimizer
     int64_t window = 0;  // tokens in the cache of keys and values, for sampling
     Fp8 fp8 = Fp8::Off;
+
+    RunShape with(int64_t new_B, Recompute new_recompute, StateFormat new_state) const {
+        return {new_B, T, new_recompute, new_state, trains, window, fp8};
+    }
 };
 
 // Which of those the user has left to the trainer.

@@ -39,7 +39,7 @@ ModelFile::ModelFile(const std::string& path) {
 
 uint64_t checksum_of(const BinHeader& header) { return Checksum().add(header.data(), kHeaderBytes).value(); }
 
-ModelChecksums save_model(const std::string& path, Download& weights, Progress* progress) {
+ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress) {
     BinHeader header{int32_t(Magic::Model), weights.dtype() == DType::FP32 ? kFp32Version : kBf16Version};
     for (size_t i = 0; i < std::size(kShapeWords); i++)
         header[2 + i] = int32_t(weights.layout().config().*kShapeWords[i]);

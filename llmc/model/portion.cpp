@@ -14,10 +14,18 @@ Portion::Portion(std::vector<Share> shares, int64_t owner) {
     }
 }
 
+std::vector<Portion::Run>::const_iterator Portion::first_run_past(int64_t offset) const {
+    return std::partition_point(runs_.begin(), runs_.end(), [&](const Run& r) { return r.offset + r.count <= offset; });
+}
+
+int64_t Portion::place_of(int64_t offset) const {
+    const Run& run = *first_run_past(offset);
+    return run.place + offset - run.offset;
+}
+
 std::vector<Portion::Run> Portion::clip(int64_t offset, int64_t count) const {
     std::vector<Run> parts;
-    auto run =
-        std::partition_point(runs_.begin(), runs_.end(), [&](const Run& r) { return r.offset + r.count <= offset; });
+    auto run = first_run_past(offset);
     for (; count > 0 && run != runs_.end() && run->offset < offset + count; ++run) {
         const int64_t begin = std::max(offset, run->offset), end = std::min(offset + count, run->offset + run->count);
         parts.push_back({begin, end - begin, run->place + begin - run->offset});

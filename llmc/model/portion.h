@@ -22,7 +22,7 @@ public:
     int64_t count() const { return runs_.empty() ? 0 : runs_.back().place + runs_.back().count; }
 
     // Of an element that it holds.
-    int64_t place_of(int64_t offset) const { return clip(offset, 1)[0].place; }
+    int64_t place_of(int64_t offset) const;
 
     // What it holds of those elements.
     std::vector<Run> clip(int64_t offset, int64_t count) const;
@@ -32,6 +32,8 @@ public:
     std::vector<Piece> pieces(const ParameterLayout& layout) const;
 
 private:
+    std::vector<Run>::const_iterator first_run_past(int64_t offset) const;
+
     std::vector<Run> runs_;
 };
 

@@ -68,6 +68,11 @@ Sharding::Sharding(const ParameterLayout& layout, Turn turn, int64_t zero_stage,
     for (size_t b = 1; b < buckets_.size(); b++) slot_elements_ = std::max(slot_elements_, buckets_[b].count);
 }
 
+size_t Sharding::bucket_of(int64_t offset) const {
+    const auto ends_before = [&](const Bucket& bucket) { return bucket.offset + bucket.count <= offset; };
+    return std::partition_point(buckets_.begin(), buckets_.end(), ends_before) - buckets_.begin();
+}
+
 std::vector<Share> Sharding::shares() const {
     std::vector<Share> all;
     for (const Bucket& bucket : buckets_) all.insert(all.end(), bucket.shares.begin(), bucket.shares.end());

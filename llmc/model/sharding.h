@@ -27,6 +27,7 @@ public:
     bool whole_matrices() const { return whole_matrices_; }
 
     const std::vector<Bucket>& buckets() const { return buckets_; }  // in device order
+    size_t bucket_of(int64_t offset) const;
     std::vector<Share> shares() const;
 
     const Portion& owned() const { return owned_; }

@@ -129,7 +129,7 @@ void verify_stored(const ParameterLayout& layout, const StoredArray& array) {
 
 // One thread: writes to one file take turns in the kernel anyway, and training keeps the other cores.
 std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, int64_t first_index, int64_t count,
-                            Progress* progress) {
+                            Progress& progress) {
     std::vector<uint64_t> checksums;
     for (int64_t first = first_index, end = first_index + count; first < end; first += kBlockElements) {
         const Array values = source.read(first, std::min(kBlockElements, end - first));
@@ -141,7 +141,7 @@ std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, 
         file.write_at(offset, values.data, values.bytes());
         file.start_writeback(offset, values.bytes());
         offset += values.bytes();
-        if (progress) progress->advance(values.bytes());
+        progress.advance(values.bytes());
     }
     return checksums;
 }

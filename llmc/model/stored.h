@@ -45,6 +45,6 @@ void verify_stored(const ParameterLayout& layout, const StoredArray& array);
 // Writes a range of the array from `offset` on, and returns its blocks' checksums. Values that are not finite are
 // refused.
 std::vector<uint64_t> store(const File& file, int64_t offset, Download& source, int64_t first_index, int64_t count,
-                            Progress* progress);
+                            Progress& progress);
 
 }  // namespace llmc

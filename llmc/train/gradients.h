@@ -35,17 +35,11 @@ public:
         while (!travelling_.empty()) receive_oldest();
         micro_ = micro;
         bucket_ = sharding_.buckets().size() - 1;
-        size_t b = 0;
         const RoundingKey key = micro.rounding.with(RoundedBuffer::Gradients);
         return name_parameters<Grad>(sharding_.layout(), [&](const Slice& slice, auto shape) {
-            while (slice.offset < sharding_.buckets()[b].offset) b--;
-            while (slice.offset >= sharding_.buckets()[b].offset + sharding_.buckets()[b].count) b++;
-            return Grad<shape.size()>{bucket_array(b).at(slice.offset - sharding_.buckets()[b].offset),
-                                      sums_.dtype,
-                                      shape,
-                                      key,
-                                      slice.first_index,
-                                      micro.first || in_slots()};
+            const size_t b = sharding_.bucket_of(slice.offset);
+            std::byte* data = bucket_array(b).at(slice.offset - sharding_.buckets()[b].offset);
+            return Grad<shape.size()>{data, sums_.dtype, shape, key, slice.first_index, micro.first || in_slots()};
         });
     }
 

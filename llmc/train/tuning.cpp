@@ -11,10 +11,6 @@
 namespace llmc {
 namespace {
 
-std::string digest(const std::string& text) {
-    return strprintf("%016lx", Checksum().add(text.data(), int64_t(text.size())).value());
-}
-
 // Empty if this user has no place for one.
 std::string cache_path(const std::string& made_for) {
     const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
