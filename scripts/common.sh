@@ -117,7 +117,8 @@ attempt() {
     early_signal=$stop_signal child=$!
     set +m
     if [[ -n $early_signal ]]; then stop_child; fi
-    while kill -0 "$child" 2>/dev/null; do wait "$child"; done
+    # Not `wait`: if a signal interrupts that just as the child ends, bash loses the child's status.
+    while kill -0 "$child" 2>/dev/null; do sleep 0.1; done
     wait "$child"
     status=$? child=''
 }
