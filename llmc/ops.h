@@ -15,6 +15,7 @@
 #include "llmc/base/tensor.h"
 #include "llmc/device.h"
 #include "llmc/random/dropout.h"
+#include "llmc/random/weight_noise.h"
 
 namespace llmc {
 
@@ -114,6 +115,7 @@ struct ParameterRange {
     bool decay;
     int64_t state_offset = offset;  // in the master and the moments, of which a rank may hold a part only
     int64_t grad_offset = offset;   // in the gradients, likewise
+    WeightNoise noise{};
 };
 
 // Whole matrices of one shape.

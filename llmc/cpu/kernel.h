@@ -104,6 +104,7 @@ float* as_floats(const Array& values, float* buffer);
 
 // to = values, rounded with the same noise as on a GPU. `index` is the global index of the first element.
 void store_stochastically(const Array& to, const float* values, RoundingKey key, int64_t index);
+void store_stochastically(const Array& to, const float* values, WeightNoise noise, int64_t index);
 
 void store_row(floatX* to, const float* values, int64_t count);
 void store_sum(floatX* to, const floatX* a, const floatX* b, int64_t count);

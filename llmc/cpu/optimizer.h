@@ -31,7 +31,7 @@ struct OptimizerChunk {
         float* wide =
             as_floats(arrays.master ? arrays.master.part(range.state_offset + first, count) : weights, buffer);
         update(wide);
-        store_stochastically(weights, wide, key.with(RoundedBuffer::Weights), range.first_index + first);
+        store_stochastically(weights, wide, range.noise, range.first_index + first);
     }
 };
 

@@ -13,6 +13,25 @@ LLMC_VECTORIZED void round_chunk(bf16* to, const float* values, int64_t count, R
     for (int64_t i = 0; i < count; i++) to[i].bits = round_stochastically(values[i], noise[i]).bits;
 }
 
+LLMC_VECTORIZED void round_chunk(bf16* to, const float* values, int64_t count, WeightNoise noise, int64_t index) {
+    for (int64_t i = 0; i < count;) {
+        const int64_t left_in_run = WeightNoise::kRun - (index + i - noise.first_index) % WeightNoise::kRun;
+        const int64_t end = std::min(count, i + left_in_run);
+        for (uint32_t position = noise.position(index + i); i < end; i++, position++)
+            to[i].bits = round_stochastically(values[i], noise.at(position)).bits;
+    }
+}
+
+template <class Noise>
+void store_chunks(const Array& to, const float* values, Noise noise, int64_t index) {
+    if (to.dtype == DType::FP32) {
+        if (to.data != array_of(values, 0).data) memcpy(to.data, values, to.bytes());
+        return;
+    }
+    for (int64_t i = 0; i < to.count; i += kChunk)
+        round_chunk(reinterpret_cast<bf16*>(to.at(i)), values + i, std::min(kChunk, to.count - i), noise, index + i);
+}
+
 }  // namespace
 
 float* as_floats(const Array& values, float* buffer) {
@@ -22,12 +41,11 @@ float* as_floats(const Array& values, float* buffer) {
 }
 
 void store_stochastically(const Array& to, const float* values, RoundingKey key, int64_t index) {
-    if (to.dtype == DType::FP32) {
-        if (to.data != array_of(values, 0).data) memcpy(to.data, values, to.bytes());
-        return;
-    }
-    for (int64_t i = 0; i < to.count; i += kChunk)
-        round_chunk(reinterpret_cast<bf16*>(to.at(i)), values + i, std::min(kChunk, to.count - i), key, index + i);
+    store_chunks(to, values, key, index);
+}
+
+void store_stochastically(const Array& to, const float* values, WeightNoise noise, int64_t index) {
+    store_chunks(to, values, noise, index);
 }
 
 void store_row(floatX* to, const float* values, int64_t count) {

@@ -172,7 +172,8 @@ __device__ __forceinline__ Pack store(bf16* to, const Pack& p) {
 }
 
 // `index` is the global index of p[0].
-__device__ __forceinline__ void store_stochastically(float* to, const Pack& p, RoundingKey /*key*/, int64_t /*index*/) {
+template <class Noise>
+__device__ __forceinline__ void store_stochastically(float* to, const Pack& p, Noise /*noise*/, int64_t /*index*/) {
     store(to, p);
 }
 
@@ -183,6 +184,14 @@ __device__ __forceinline__ void store_stochastically(bf16* to, const Pack& p, Ro
     };
     const uint64_t first = key.noise(index >> 2), second = key.noise((index >> 2) + 1);
     store_words(to, {two(0, first), two(2, first >> 32), two(4, second), two(6, second >> 32)});
+}
+
+__device__ __forceinline__ void store_stochastically(bf16* to, const Pack& p, WeightNoise noise, int64_t index) {
+    static_assert(WeightNoise::kRun % kPack == 0);
+    const uint32_t position = noise.position(index);
+    const auto one = [&](int i) -> uint32_t { return round_stochastically(p[i], noise.at(position + i)).bits; };
+    const auto two = [&](int i) { return one(i) | one(i + 1) << 16; };
+    store_words(to, {two(0), two(2), two(4), two(6)});
 }
 
 // `index` is the place of p[0] among the step's elements.

@@ -59,8 +59,7 @@ __global__ void apply_kernel(floatX* weights, float* master, const floatX* direc
         Pack w = master ? load(master + range.state_offset + j) : load(weights + range.offset + j);
         for (int i = 0; i < kPack; i++) w[i] = descend(w[i], scale * direction[i], decay, step);
         if (master) store(master + range.state_offset + j, w);
-        store_stochastically(weights + range.offset + j, w, step.key.with(RoundedBuffer::Weights),
-                             range.first_index + j);
+        store_stochastically(weights + range.offset + j, w, range.noise, range.first_index + j);
     }
 }
 

@@ -41,7 +41,7 @@ __global__ void adamw_kernel(floatX* weights, float* master, State* m, State* v,
         Pack w = master ? load(master + at) : load(weight), first = load(m + at), second = load(v + at);
         for (int i = 0; i < kPack; i++) w[i] = adamw_element(w[i], first[i], second[i], g[i], decay, step);
         if (master) store(master + at, w);
-        store_stochastically(weight, w, step.key.with(RoundedBuffer::Weights), index);
+        store_stochastically(weight, w, mine.range.noise, index);
         store_stochastically(m + at, first, step.key.with(RoundedBuffer::FirstMoment), index);
         store_stochastically(v + at, second, step.key.with(RoundedBuffer::SecondMoment), index);
     }

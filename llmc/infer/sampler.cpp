@@ -38,13 +38,6 @@ bool is_control(std::string_view character) {
 
 }  // namespace
 
-float Coins::next() {
-    state_ ^= state_ >> 12;
-    state_ ^= state_ << 25;
-    state_ ^= state_ >> 27;
-    return float((state_ * 0x2545f4914f6cdd1d) >> 40) * 0x1p-24F;
-}
-
 int32_t draw_token(const std::vector<float>& logits, float coin, const SamplingRule& rule) {
     const auto likeliest = int32_t(std::max_element(logits.begin(), logits.end()) - logits.begin());
     if (rule.temperature == 0) return likeliest;

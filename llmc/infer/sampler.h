@@ -6,18 +6,19 @@
 #include <string_view>
 #include <vector>
 
+#include "llmc/random/xorshift.h"
 #include "llmc/tokenizer/tokenizer.h"
 
 namespace llmc {
 
-// llm.c's generator for sampling, xorshift64*. A "coin" is its word for one uniform draw from [0, 1).
+// A "coin" is llm.c's word for one uniform draw from [0, 1).
 class Coins {
 public:
-    explicit Coins(uint64_t seed) : state_(seed) {}
-    float next();
+    explicit Coins(uint64_t seed) : generator_{seed} {}
+    float next() { return float(generator_.next() >> 8) * 0x1p-24F; }
 
 private:
-    uint64_t state_;
+    Xorshift generator_;
 };
 
 struct SamplingRule {

@@ -58,8 +58,10 @@ ParameterLayout::ParameterLayout(const ModelShape& shape, const std::vector<Tens
         for (const size_t i : rows_named[first.spec.name]) {
             file_order_.push_back(i);
             tensors_[i].first_index = parameter_count_;
+            tensors_[i].kind = tensor_kinds_;
             parameter_count_ += tensors_[i].values.size();
         }
+        tensor_kinds_++;
     }
 }
 

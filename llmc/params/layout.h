@@ -36,6 +36,7 @@ struct ParameterTensor {
     Range values, drawn;              // what a file holds of it, and the part of that which starts out random
     int64_t padded_end;               // zeros follow the values up to here, where the next tensor begins
     int64_t first_index, first_draw;  // in a file, and in the stream of random numbers
+    int64_t kind = 0;  // the number of its name, in the order of a file: the layers' tensors of one name share it
 
     // These are the weights that Muon and FP8 apply to.
     bool is_layer_matrix() const { return layer >= 0 && spec.shape[1] > 0; }
@@ -55,6 +56,7 @@ public:
     const ModelShape& shape() const { return shape_; }
     const std::vector<ParameterTensor>& tensors() const { return tensors_; }
     int64_t parameter_count() const { return parameter_count_; }  // elements in a file
+    int64_t tensor_kinds() const { return tensor_kinds_; }
     Range all() const { return {0, tensors_.back().padded_end}; }
     Range layer(int64_t layer) const { return layers_[layer]; }
 
@@ -73,7 +75,7 @@ private:
     std::vector<ParameterTensor> tensors_;
     std::vector<size_t> file_order_;
     std::vector<Range> layers_;
-    int64_t parameter_count_ = 0;
+    int64_t parameter_count_ = 0, tensor_kinds_ = 0;
 };
 
 // The model's function that fills in its table for a shape.

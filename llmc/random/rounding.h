@@ -14,7 +14,8 @@ LLMC_HOST_DEVICE uint64_t mix64(uint64_t x) {
     return x ^ (x >> 31);
 }
 
-enum class RoundedBuffer : uint64_t { Weights, Gradients, FirstMoment, SecondMoment, ReducedGradients, Dropout };
+// The weights have noise of their own, in weight_noise.h.
+enum class RoundedBuffer : uint64_t { Gradients = 1, FirstMoment, SecondMoment, ReducedGradients, Dropout };
 
 // A step's key is combined with a RoundedBuffer or a micro-batch's number. The numbers start here, so as not to
 // collide.

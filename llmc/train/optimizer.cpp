@@ -150,10 +150,20 @@ void Optimizer::with_state_of(const std::vector<ParameterRange>& ranges, const U
 }
 
 void Optimizer::step(const OptimizerStep& settings) {
+    const ParameterLayout& layout = sharding_.layout();
+    const std::vector<uint32_t> seeds = weight_noise_seeds(settings.key, layout.tensor_kinds());
+    const auto with_noise = [&](std::vector<ParameterRange> ranges) {
+        for (ParameterRange& range : ranges) {
+            const ParameterTensor& tensor = layout.tensor_at(range.offset);
+            range.noise = {seeds[tensor.kind], uint32_t(std::max<int64_t>(tensor.layer, 0)), tensor.first_index};
+        }
+        return ranges;
+    };
     for (const std::vector<ParameterRange>& batch : adamw_batches_)
-        with_state_of(batch, [&](const auto& arrays, const auto& ranges) { ops_.adamw(arrays, ranges, settings); });
+        with_state_of(with_noise(batch),
+                      [&](const auto& arrays, const auto& ranges) { ops_.adamw(arrays, ranges, settings); });
     for (const MatrixBatch& batch : muon_batches_) {
-        with_state_of(batch.matrices, [&](const auto& arrays, const auto& matrices) {
+        with_state_of(with_noise(batch.matrices), [&](const auto& arrays, const auto& matrices) {
             ops_.muon(arrays, {batch.rows, batch.columns, matrices}, settings);
         });
     }

@@ -157,7 +157,7 @@ void Session::begin_step() {
 }
 
 Dropout Session::dropout(int64_t micro_batch) const {
-    return Dropout::of(run_.options.dropout, rounding().with(RoundedBuffer::Dropout),
+    return Dropout::of(run_.options.dropout, step_key().with(RoundedBuffer::Dropout),
                        batches_.first_row(micro_batch) * run_.shape.T);
 }
 
@@ -167,7 +167,7 @@ std::pair<Batch, MicroBatch> Session::micro_batch(int64_t index) {
     Batch batch = batches_.take(step(), index);
     targets_ += batch.B * batch.T - std::count(batch.targets.begin(), batch.targets.end(), Batch::kNoTarget);
     waiting_.emplace(group_);
-    const RoundingKey key = rounding().with(kFirstMicroBatchKey + index * group_.size() + group_.rank());
+    const RoundingKey key = step_key().with(kFirstMicroBatchKey + index * group_.size() + group_.rank());
     return {std::move(batch), MicroBatch{key, index == 0, index == micro_batches() - 1}};
 }
 

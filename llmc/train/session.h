@@ -33,7 +33,7 @@ public:
     int64_t micro_batches() const { return batches_.micro_batches(); }
     float learning_rate() const { return data_.schedule.rate(step()); }
     float weight_decay() const { return float(run_.options.weight_decay); }
-    RoundingKey rounding() const { return RoundingKey().with(run_.seed).with(step()); }
+    RoundingKey rounding() const { return update_key(run_.seed, step(), run_.layout.tensor_kinds()); }
     Dropout dropout(int64_t micro_batch) const;
 
     // A step makes these calls in this order.
@@ -46,6 +46,7 @@ public:
 
 private:
     bool due(int64_t interval) const { return finished() || (interval > 0 && step() > 0 && step() % interval == 0); }
+    RoundingKey step_key() const { return RoundingKey().with(run_.seed).with(step()); }
     void note_whether_evaluation_is_due();
     void check_final_weights();
     void require_identical_replicas();

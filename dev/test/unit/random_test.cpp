@@ -6,7 +6,7 @@
 #include "llmc/base/checksum.h"
 #include "llmc/random/jump_ahead.h"
 #include "llmc/random/normal.h"
-#include "llmc/random/rounding.h"
+#include "llmc/random/weight_noise.h"
 
 namespace llmc {
 namespace {
@@ -91,6 +91,37 @@ TEST(Rounding, StochasticIsExactlyUnbiased) {
         double sum = 0;
         for (int noise = 0; noise <= 0xffff; noise++) sum += to_float(round_stochastically(value, uint16_t(noise)));
         EXPECT_EQ(sum / 65536, value);
+    }
+}
+
+TEST(Xorshift, SkipsAsItDraws) {
+    for (const uint64_t draws : {0, 1, 2, 17, 255, 1000003}) {
+        Xorshift drawn{1337}, skipped{1337};
+        for (uint64_t i = 0; i < draws; i++) drawn.next();
+        skipped.skip(draws);
+        EXPECT_EQ(skipped.state, drawn.state) << draws;
+    }
+    Xorshift round_trip{1337};
+    round_trip.skip(UINT64_MAX);  // its period
+    EXPECT_EQ(round_trip.state, 1337U);
+}
+
+TEST(WeightNoise, FollowsTheSeedAndTheStep) {
+    const auto seeds = [](uint64_t seed, int64_t step) { return weight_noise_seeds(update_key(seed, step, 16), 16); };
+    EXPECT_NE(seeds(42, 5), seeds(43, 5));
+    EXPECT_NE(seeds(42, 5), seeds(42, 6));
+}
+
+// Without master weights, small updates get through only if each weight meets fair noise from step to step.
+TEST(WeightNoise, IsUniformOverTheStepsForOneWeight) {
+    constexpr int kSteps = 16000;
+    for (const int64_t index : {0, 1, 511, 512, 1000000}) {
+        std::array<int, 16> counts{};
+        for (int step = 0; step < kSteps; step++) {
+            const WeightNoise noise{weight_noise_seeds(update_key(42, step, 16), 16)[4], 3, 0};
+            counts.at(noise.at(noise.position(index)) >> 12)++;
+        }
+        for (const int count : counts) EXPECT_NEAR(count, 1000, 150) << index;  // five standard deviations
     }
 }
 
