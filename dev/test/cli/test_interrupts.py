@@ -6,7 +6,18 @@ import subprocess
 import time
 
 import pytest
-from harness import QUICK, done_steps, outcome, read_until, start, train, with_faults
+from harness import (
+    QUICK,
+    WITHOUT_AVX512,
+    WITHOUT_BF16,
+    Output,
+    done_steps,
+    outcome,
+    read_until,
+    start,
+    train,
+    with_faults,
+)
 
 ENDLESS = f"{QUICK} -k constant -x 1e6 -v 0 -o run"
 
@@ -69,6 +80,22 @@ def test_sigusr1_saves_and_goes_on():
         read_until(run.stdout, "| loss")
         run.kill()
     assert_resumes_exactly()
+
+
+@pytest.mark.parametrize(
+    ("build", "cpu"), [("cpu", {}), ("cpu", WITHOUT_AVX512), ("cpu-bf16", {}), ("cpu-bf16", WITHOUT_BF16)]
+)
+def test_a_signal_inside_a_product_damages_nothing(build, cpu):
+    # Without a folder there is nothing to save, so the signals keep arriving while the threads multiply.
+    flags = f"{QUICK} -x 200 -v 0"
+    with start(flags, build, cpu, stderr=subprocess.DEVNULL) as run:
+        read_until(run.stdout, "step    1/")
+        while run.poll() is None:
+            run.send_signal(signal.SIGUSR1)
+            time.sleep(1e-4)
+        losses = Output(run.stdout.read()).losses
+    assert run.returncode == 0
+    assert losses == train(flags, build, env=cpu).losses[1:]
 
 
 def test_max_minutes_always_makes_progress():
