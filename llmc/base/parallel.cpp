@@ -16,6 +16,14 @@
 
 namespace llmc {
 
+HeldSignals::HeldSignals() {
+    sigset_t held;
+    sigfillset(&held);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&held, fault);
+    pthread_sigmask(SIG_BLOCK, &held, &before_);
+}
+HeldSignals::~HeldSignals() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
 #ifdef _OPENMP
 void share_threads(int64_t sharing_processors, int64_t sharing_quota) {
     const int64_t share = std::min(omp_get_num_procs() / sharing_processors, cpu_quota() / sharing_quota);
@@ -76,6 +84,9 @@ public:
 
 private:
     void help() {
+        // Changing a thread's mask takes a lock that all threads share. The helpers inherit this one, so a task that
+        // holds signals changes nothing.
+        const HeldSignals held;
         omp_set_num_threads(size);
 #pragma omp parallel
         {

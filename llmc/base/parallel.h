@@ -1,6 +1,7 @@
 // The host's threads (OpenMP).
 #pragma once
 #include <atomic>
+#include <csignal>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -21,6 +22,16 @@ public:
 
 private:
     int before_ = thread_count();
+};
+
+// While this lives, signals wait or go to another thread. Those that report a fault still arrive.
+class HeldSignals {
+public:
+    HeldSignals();
+    ~HeldSignals();
+
+private:
+    sigset_t before_{};
 };
 
 // An exception may not leave an OpenMP loop. This keeps the first one, skips the iterations after it, and throws it

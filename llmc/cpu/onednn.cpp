@@ -2,7 +2,6 @@
 #include "llmc/cpu/gemm.h"
 
 #ifdef LLMC_ONEDNN
-#include <csignal>
 #include <dnnl.hpp>
 
 namespace llmc {
@@ -13,22 +12,6 @@ struct Matmul {
     dnnl::matmul kernel;
     std::unordered_map<int, dnnl::memory> arguments;
     int64_t scratch_bytes = 0;
-};
-
-// A stack for one thread's signal handlers. oneDNN's FP32 kernels point the stack pointer at a buffer on the heap, so
-// the frame of a signal that arrived in one would overwrite whatever lies below that buffer.
-class SignalStack {
-public:
-    SignalStack() {
-        const stack_t stack{memory_.get(), 0, kBytes};
-        sigaltstack(&stack, &previous_);
-    }
-    ~SignalStack() { sigaltstack(&previous_, nullptr); }
-
-private:
-    static constexpr int64_t kBytes = 65536;  // the largest frame, with AMX's tiles, takes about 12 KiB
-    HostMemory memory_ = allocate_host(kBytes, "a stack for signals");
-    stack_t previous_{};
 };
 
 const dnnl::engine& engine() {
@@ -86,7 +69,6 @@ bool onednn_gemm(float* c, int64_t c_stride, const Gemm& g) {
     thread_local std::map<std::array<int64_t, 10>, Matmul> matmuls;
     thread_local dnnl::stream stream(engine());
     thread_local Scratch scratch;
-    thread_local const SignalStack signal_stack;
 
     if (matmuls.size() > kMostShapes) matmuls.clear();
     const auto [entry, is_new] = matmuls.try_emplace({g.m, g.n, g.k, g.adds, c_stride, g.a.stride, g.b.stride,
@@ -98,6 +80,8 @@ bool onednn_gemm(float* c, int64_t c_stride, const Gemm& g) {
     matmul.arguments[DNNL_ARG_WEIGHTS].set_data_handle(g.b.values.data);
     matmul.arguments[DNNL_ARG_DST].set_data_handle(c);
     matmul.arguments[DNNL_ARG_SCRATCHPAD].set_data_handle(scratch.get<std::byte>(matmul.scratch_bytes));
+    // oneDNN's FP32 kernels point the stack pointer into the heap, where a signal's frame would overwrite other data.
+    const HeldSignals held;
     matmul.kernel.execute(stream, matmul.arguments);
     stream.wait();
     return true;

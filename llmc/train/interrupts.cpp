@@ -44,7 +44,7 @@ void install(int number, void (*handler)(int)) {
     sigaction(number, nullptr, &action);
     if (number == SIGHUP && action.sa_handler == SIG_IGN) return;  // under nohup
     action.sa_handler = handler;
-    action.sa_flags = SA_RESTART | SA_ONSTACK;  // see SignalStack in llmc/cpu/onednn.cpp
+    action.sa_flags = SA_RESTART;
     sigaction(number, &action, nullptr);
 }
 
