@@ -89,7 +89,7 @@ void inspect_shard(const std::string& path) {
         tokens.resize(std::min(kChunk, shard.tokens - first));
         corpus.read(0, first, int64_t(tokens.size()), tokens.data());
         for (const int32_t token : tokens) {
-            largest = std::max<int64_t>(largest, token & ~kTargetBit);
+            largest = std::max<int64_t>(largest, token & kIdBits);
             targets += int64_t((token & kTargetBit) != 0);
         }
     }

@@ -28,20 +28,21 @@ uint64_t identity_of(const File& file) {
     return Checksum().add(status, sizeof status).add(start.data(), int64_t(start.size())).value();
 }
 
-TokenShard open_masked_shard(const File& file) {
+TokenShard open_masked_shard(const File& file, const Tokenizer& tokenizer, int64_t V) {
     const BinHeader header = read_header(file, Magic::MaskedShard, "");
-    if (header[1] != 1)
-        fail("'{}' has masked shard format version {}, and only 1 can be read; use a newer release", file.path(),
+    if (header[1] != 1 && header[1] != 2)
+        fail("'{}' has masked shard format version {}, and only 1 and 2 can be read; use a newer release", file.path(),
              header[1]);
     const int64_t rows = header[2], T = header[3];
     if (rows < 0 || T < 1 || T > 1 << 20)
         fail("'{}' is damaged: its header has {} rows of {} tokens; prepare the data again", file.path(), rows, T);
     check_file_size(file, kHeaderBytes + 4 * rows * (T + 1));
-    return {file.path(), rows * (T + 1), 4, identity_of(file), nullptr, 0, T};
+    TokenShard shard{file.path(), rows * (T + 1), 4, identity_of(file), nullptr, 0, T};
+    if (header[1] == 1) shard.unmarked_starts = std::make_shared<RecordStarts>(tokenizer, V);
+    return shard;
 }
 
 TokenShard open_shard(const char* flag, const File& file) {
-    if (has_magic(file, Magic::MaskedShard)) return open_masked_shard(file);
     const bool wide = has_magic(file, Magic::WideShard);
     const std::string remedy = fmt::format("give {} token shards or plain text. {}", flag, how_to_convert(file.path()));
     const BinHeader header = read_header(file, wide ? Magic::WideShard : Magic::Shard, remedy.c_str());
@@ -110,6 +111,8 @@ Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V, Tokenize
         if (is_plain_text(file)) {
             texts.push_back(path);
             text_bytes += file.size();
+        } else if (has_magic(file, Magic::MaskedShard)) {
+            shards_.push_back(open_masked_shard(file, tokenizer, V));
         } else {
             shards_.push_back(open_shard(flag, file));
         }
@@ -170,7 +173,7 @@ void Corpus::read(size_t shard, int64_t first, int64_t count, int32_t* out) try 
         uint32_t id = 0;
         source.token_bytes == 2 ? memcpy(&id, &bytes[2 * i], 2) : memcpy(&id, &bytes[4 * i], 4);
         out[i] = int32_t(id);
-        if (source.masked_T > 0) id &= INT32_MAX;
+        if (source.masked_T > 0) id &= source.unmarked_starts ? INT32_MAX : kIdBits;
         if (id >= V_) {
             fail(
                 "'{}' has the token id {} at position {}, and the model's vocabulary is {}; the shard is damaged, or "
@@ -178,6 +181,7 @@ void Corpus::read(size_t shard, int64_t first, int64_t count, int32_t* out) try 
                 source.path, id, first + i, V_);
         }
     }
+    if (source.unmarked_starts && count == source.masked_T + 1) source.unmarked_starts->mark({out, {count}});
 } catch (const Error& error) {
     throw DataError(error.what());
 }

@@ -8,7 +8,7 @@
 
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
-#include "llmc/tokenizer/tokenizer.h"
+#include "llmc/data/masked_rows.h"
 
 namespace llmc {
 
@@ -29,14 +29,12 @@ struct TokenShard {
     std::shared_ptr<const std::string> text;  // the tokens of a text, as a file would hold them; null for a file
     int64_t first = 0;                        // the token of `text` that this shard starts at
     int64_t masked_T = 0;  // a shard with a loss mask is rows of this many inputs, and one token more
+    std::shared_ptr<const RecordStarts> unmarked_starts{};  // of a masked shard of version 1
 
     int64_t inputs() const {
         return masked_T > 0 ? tokens / (masked_T + 1) * masked_T : std::max<int64_t>(tokens - 1, 0);
     }
 };
-
-// In what Corpus::read gives for a masked shard, this bit marks a token that is a target.
-constexpr int32_t kTargetBit = INT32_MIN;
 
 // The advice for a file that is neither a shard nor text.
 std::string how_to_convert(const std::string& path);
@@ -56,6 +54,7 @@ public:
     void require_row_length(int64_t T) const;
 
     // Throws DataError on an id that the model lacks, or on a file that has changed since it was checked.
+    // A masked shard gives its words with their marks, which are complete if one whole row is read.
     void read(size_t shard, int64_t first, int64_t count, int32_t* out);
 
     // A hash of each shard's length and its first and last tokens (of all, for text). Its name plays no part.

@@ -21,9 +21,11 @@ void read_into(Batch& batch, int64_t at, Corpus& corpus, size_t shard, int64_t f
     std::vector<int32_t> tokens(count + 1);
     corpus.read(shard, masked_T > 0 ? first + first / masked_T : first, count + 1, tokens.data());
     for (int64_t i = 0; i < count; i++) {
-        const bool is_target = masked_T == 0 || (tokens[i + 1] & kTargetBit) != 0;
-        batch.inputs[at + i] = tokens[i] & ~kTargetBit;
-        batch.targets[at + i] = is_target ? tokens[i + 1] & ~kTargetBit : Batch::kNoTarget;
+        const bool is_target = masked_T == 0 || (tokens[i + 1] & (kTargetBit | kStartBit)) == kTargetBit;
+        batch.inputs[at + i] = tokens[i] & kIdBits;
+        batch.targets[at + i] = is_target ? tokens[i + 1] & kIdBits : Batch::kNoTarget;
+        if (masked_T > 0 && i > 0)
+            batch.positions[at + i] = (tokens[i] & kStartBit) != 0 ? 0 : batch.positions[at + i - 1] + 1;
     }
     batch.masked = batch.masked || masked_T > 0;
 }

@@ -1,6 +1,7 @@
 // Batches, in llm.c's order.
 #pragma once
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "llmc/base/tensor.h"
@@ -13,12 +14,15 @@ namespace llmc {
 struct Batch {
     static constexpr int32_t kNoTarget = -1;
 
-    Batch(int64_t B, int64_t T) : B(B), T(T), inputs(B * T), targets(B * T, kNoTarget) {}
+    Batch(int64_t B, int64_t T) : B(B), T(T), inputs(B * T), targets(B * T, kNoTarget), positions(B * T) {
+        for (int64_t b = 0; b < B; b++) std::iota(&positions[b * T], &positions[b * T] + T, 0);
+    }
     Tensor<const int32_t, 2> input_rows() const { return {inputs.data(), {B, T}}; }
 
     int64_t B, T;
     std::vector<int32_t> inputs, targets;
-    bool masked = false;  // it has rows with a loss mask, so many of its targets may be absent
+    std::vector<int32_t> positions;  // of each input in its document: a whole row, or one record of a packed row
+    bool masked = false;             // it has rows with a loss mask, so many of its targets may be absent
 };
 
 // Reads `count` inputs, from the shard's input `first` on, and their targets into the batch from element `at` on.

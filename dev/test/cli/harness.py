@@ -125,10 +125,10 @@ def write_shard(path, tokens, wide=False):
     Path(path).write_bytes(header(*kind, len(tokens)) + np.asarray(tokens, dtype).tobytes())
 
 
-def write_masked_shard(path, tokens, is_target):
-    """Both are arrays of (rows, T + 1)."""
-    words = np.asarray(tokens, "<u4") | np.asarray(is_target, "<u4") << 31
-    Path(path).write_bytes(header(MASKED_MAGIC, 1, len(words), words.shape[1] - 1) + words.tobytes())
+def write_masked_shard(path, tokens, is_target, is_start=False):
+    """All are arrays of (rows, T + 1)."""
+    words = np.asarray(tokens, "<u4") | np.asarray(is_target, "<u4") << 31 | np.asarray(is_start, "<u4") << 30
+    Path(path).write_bytes(header(MASKED_MAGIC, 2, len(words), words.shape[1] - 1) + words.tobytes())
 
 
 def random_masked_shard(path, rows, T, vocabulary=257):

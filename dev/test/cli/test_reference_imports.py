@@ -176,8 +176,8 @@ def test_transformers_chats_as_we_do():
 
     ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
     row = np.fromfile("data/data_train_000001.bin", "<u4", offset=1024)
-    assert (row % 2**31).tolist() == ids + [289] * (96 - len(ids))
-    assert tokenizer.decode((row[row >= 2**31] % 2**31).tolist()) == " It's 42.\xa0<|endoftext|>" * 2
+    assert (row % 2**30).tolist() == ids + [289] * (96 - len(ids))
+    assert tokenizer.decode((row[row >= 2**31] % 2**30).tolist()) == " It's 42.\xa0<|endoftext|>" * 2
     with pytest.raises(Exception, match="The role tool is not"):
         tokenizer.apply_chat_template([{"role": "tool", "content": ""}])
 

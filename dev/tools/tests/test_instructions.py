@@ -26,7 +26,7 @@ from harness import (
 
 PREPARE = "prepare -o out --tokenizer bytes"
 ONE_A_ROW = f"{PREPARE} --seq-len 128 --no-pack --val-tokens 0"
-FIXTURE = PACKAGE.parent / "test/fixtures/masked_v1"
+FIXTURE = PACKAGE.parent / "test/fixtures/masked_v2"
 
 
 def shown(row):

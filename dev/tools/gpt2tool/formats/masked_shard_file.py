@@ -1,4 +1,4 @@
-"""Masked shards: a header, then rows of T + 1 words, each a token id with a bit that marks it as a target."""
+"""Masked shards: a header, then rows of T + 1 words, each a token id with two bits that mark it."""
 
 from pathlib import Path
 
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from gpt2tool.formats.header import HEADER_BYTES, Magic, pack_header
 
 Words = NDArray[np.uint32]
-VERSION = 1
+VERSION = 2
 TARGET = np.uint32(1 << 31)  # Set where the model is trained to predict this token from those before it.
+START = np.uint32(1 << 30)  # Set on the first token of a record, and of the padding. Nothing before it is seen.
 
 
 def append_rows(path: Path, rows: Words) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpt2tool.batching import batched
 from gpt2tool.errors import ToolError
-from gpt2tool.formats.masked_shard_file import TARGET, Words, append_rows
+from gpt2tool.formats.masked_shard_file import START, TARGET, Words, append_rows
 from gpt2tool.prepare.examples import Example
 from gpt2tool.prepare.packing import packed_rows
 from gpt2tool.prepare.shard_set import MAX_DEFAULT_VAL_TOKENS, ShardSet
@@ -75,6 +75,8 @@ class MaskedShardWriter:
         for row, examples in zip(block, rows, strict=True):
             words = np.concatenate(examples)
             row[: len(words)] = words
+            starts = np.cumsum([0, *map(len, examples)])
+            row[starts[starts < self.width]] |= START
             contents.records += len(examples)
             contents.tokens += len(words)
             contents.padding += self.width - len(words)
