@@ -125,7 +125,7 @@ build/$1/train_gpt2: build/$1/train_gpt2.cu.o $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1)
 endef
-LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -lfmt -lpcre2-8 -ldl -o $@
+LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -lfmt -lpcre2-8 -lutf8proc -ldl -o $@
 
 # nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend, which is slow
 # to compile and gains nothing from optimisation.

@@ -26,12 +26,14 @@ xxhash() { links $'#define XXH_INLINE_ALL\n#include <xxhash.h>\nint main() { ret
 
 pcre2() { links $'#define PCRE2_CODE_UNIT_WIDTH 8\n#include <pcre2.h>\nint main() { pcre2_code_free(0); }' -lpcre2-8; }
 
+utf8proc() { links $'#include <utf8proc.h>\nint main() { return !utf8proc_version(); }' -lutf8proc; }
+
 json() { links $'#if !__has_include(<nlohmann/json.hpp>)\n#error\n#endif\nint main() {}'; }
 
 fmt() { links $'#include <fmt/core.h>\nstatic_assert(FMT_VERSION >= 80000);\nint main() { fmt::print("{}", 1); }' -lfmt; }
 
 # What every build needs, in one installation.
-common() { fmt && xxhash && pcre2 && json; }
+common() { fmt && xxhash && pcre2 && utf8proc && json; }
 
 gtest() { links $'#include <gtest/gtest_prod.h>\nint main() {}' -lgtest_main -lgtest -pthread; }
 
@@ -50,7 +52,7 @@ linters() { hash clang-format-14 clang-tidy-14 shellcheck 2>/dev/null; }
 case $1 in
 compiler) what="A C++ compiler" packages=(g++) ;;
 blas) what=OpenBLAS packages=(libopenblas-dev) ;;
-common) what="fmt, xxHash, PCRE2 or nlohmann/json" packages=(libfmt-dev libxxhash-dev libpcre2-dev nlohmann-json3-dev) ;;
+common) what="fmt, xxHash, PCRE2, utf8proc or nlohmann/json" packages=(libfmt-dev libxxhash-dev libpcre2-dev libutf8proc-dev nlohmann-json3-dev) ;;
 gtest) what=GoogleTest packages=(libgtest-dev) ;;
 openmpi) what="Open MPI" packages=(libopenmpi-dev openmpi-bin) ;;
 fuzzer) what=libFuzzer packages=(clang libclang-rt-dev) ;;

@@ -96,7 +96,7 @@ build/fuzz/%.o: % build/blas.found build/fuzzer.found
 	$(call SAY,compile)
 	$Qclang++ -std=c++17 -I. -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS) $(BLAS_FLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
 build/fuzz/fuzz: $(FUZZ_OBJECTS)
-	clang++ $(SANITIZERS) -fsanitize=fuzzer $^ $(call found,blas,LIBRARIES) -lfmt -lpcre2-8 -o $@
+	clang++ $(SANITIZERS) -fsanitize=fuzzer $^ $(call found,blas,LIBRARIES) -lfmt -lpcre2-8 -lutf8proc -o $@
 fuzz: build/fuzz/fuzz
 	@mkdir -p build/fuzz/corpus
 	$< -max_total_time=$(FUZZ_SECONDS) -max_len=40000 -timeout=10 -close_fd_mask=2 -artifact_prefix=build/fuzz/ \
