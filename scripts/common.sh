@@ -70,6 +70,8 @@ prepare() {
     [[ $PAUSE =~ ^[0-9]+$ ]] || refuse "PAUSE must be a whole number of seconds"
     fit_batch "$ranks" "$@"
     if [[ -e $hellaswag ]]; then flags+=(--hellaswag-data "$hellaswag"); fi
+    # A recipe's -q is for its own schedule, and the constant one refuses it.
+    if [[ $(last_value -k --schedule "$@") == constant ]]; then flags+=(-q 1); fi
     # --max-minutes 0 clears a limit that the checkpoint recorded, whose exit status 0 would look like the run's end.
     arguments=(-i "$DATA_DIR/${shards}_train_*.bin" -j "$DATA_DIR/${shards}_val_*.bin" -o "${OUT_DIR:-log_$name}"
         -y 1 --max-minutes 0 -v 250 -h 1 -z 1 -c 0.1 -u 700 "${flags[@]}" "$@")

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "llmc/base/parallel.h"
+#include "llmc/cli/idle_flags.h"
 #include "llmc/cli/launch.h"
 #include "llmc/train/history.h"
 #include "llmc/train/session.h"
@@ -100,8 +101,8 @@ void print_settings(const RunConfig& run, const TrainingData& data, const std::s
                     shape.B, shape.T, run.group.size() > 1 ? " on each rank" : ""));
     const bool constant = o.schedule == Schedule::Kind::Constant;
     row("schedule", fmt::format("{} steps, {}, peak {:g}, warm-up {}, final fraction {:g}, weight decay {:g}",
-                                data.schedule.steps, value_text(o.schedule), o.learning_rate, constant ? 0 : o.warmup,
-                                constant ? 1 : o.final_fraction, o.weight_decay));
+                                data.schedule.steps, value_text(o.schedule), o.learning_rate,
+                                data.schedule.warmup_steps, constant ? 1 : o.final_fraction, o.weight_decay));
     row("rate", data.schedule.describe());
     row("controls", fmt::format("beta1 {:g}, beta2 {:g}, epsilon {:g}, clip {:g}, dropout {:g}", o.beta1, o.beta2,
                                 o.epsilon, o.clip, o.dropout));
@@ -117,6 +118,10 @@ void print_size_of_run(const RunConfig& run, int64_t steps) {
 void run_training(const Attempt& attempt, PhaseTimes& phases) {
     RunConfig& run = attempt.run;
     const Options& o = run.options;
+    // llm.c records no settings, so those of its run are the ones given now.
+    const bool has_settings = run.resumed && !run.resumed->state.from_llmc;
+    const Options recorded = has_settings ? parse_command_line(run.resumed->state.record.settings).options : o;
+    refuse_idle_flags(run, recorded);
     if (already_finished(attempt, o.steps)) return;
 
     std::optional<Device> device;  // a dry run with --device-memory plans for a GPU that need not be here
@@ -127,8 +132,7 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
         print_size_of_run(run, o.steps);
         return notice("no data was checked, because -i is not given");
     }
-    TrainingData data =
-        open_training_data(run, run.resumed ? parse_command_line(run.resumed->state.record.settings).options : o);
+    TrainingData data = open_training_data(run, recorded);
     if (o.dry_run) {
         for (const std::string& source : data.sources) say("{}\n", printable(source));
         return print_size_of_run(run, data.schedule.steps);

@@ -91,7 +91,7 @@ constexpr Flag kFlags[] = {
     {"-s",  "--sample-every",   "N",      &O::sample_every,   kRun, kInterval, "steps between samples; 0 is off"},
     {"-g",  "--sample-length",  "N",      &O::sample_length,  kRun, kPositive, "tokens in a sample, counting the start token"},
     {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kRun | kEval, kSwitch, "also score HellaSwag"},
-    {"",    "--hellaswag-data", "FILE",   &O::hellaswag_data, kPath | kEval, {}, "as `gpt2tool prepare hellaswag` writes it"},
+    {"",    "--hellaswag-data", "FILE",   &O::hellaswag_data, kPath | kEval, {}, "as `gpt2tool prepare hellaswag` writes it; it implies -h 1"},
     {"",    "--json",           "",       &O::json,           kEval, {}, "print the results as one JSON object"},
     {"-lg", "--gpu-log-every",  "N",      &O::gpu_log_every,  kRun, kInterval, "steps between lines of GPU load, clocks and power; -1 is off"},
     heading("Generation"),
@@ -342,9 +342,7 @@ std::string wrap(std::string line, const std::string& text, size_t indent, size_
     return lines + line + "\n";
 }
 
-}  // namespace
-
-CommandLine parse_command_line(const std::vector<std::string>& arguments) {
+CommandLine parse_flags(const std::vector<std::string>& arguments) {
     CommandLine line;
     Options& options = line.options;
     for (const Command command : {Command::Generate, Command::Eval}) {
@@ -384,6 +382,15 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     return line;
 }
 
+}  // namespace
+
+CommandLine parse_command_line(const std::vector<std::string>& arguments) {
+    CommandLine line = parse_flags(arguments);
+    if (line.options.hellaswag_data && line.given.count(&flag_of(&O::hellaswag)) == 0)
+        assign(line, flag_of(&O::hellaswag), "1");
+    return line;
+}
+
 std::vector<std::string> settings_to_record(CommandLine line, const RunConfig& run, int64_t steps) {
     if (line.options.mix.empty())
         assign(line, flag_of(&O::train_data), line.options.train_data.value_or(kDefaultTrainData));
@@ -408,7 +415,7 @@ CommandLine resumed_command_line(const CommandLine& line, const RunRecord& recor
             "-d");
         return line;
     }
-    CommandLine merged = parse_command_line(record.settings);
+    CommandLine merged = parse_flags(record.settings);
     // -w and --state describe one choice, so either of them, when given, replaces both.
     if (line.options.master_weights.has_value() && merged.given.erase(&flag_of(&O::state)) > 0)
         merged.options.state = StateKind::Auto;

@@ -81,11 +81,6 @@ RunConfig::RunConfig(Options asked, const Architecture& architecture, const Plac
       save_precision(options.save_precision == SavePrecision::Fp32 ? DType::FP32 : DType::BF16),
       transfer{options.staging, int64_t(std::ceil(options.host_memory * kGiB)), placement.ranks_on_host} {
     if (options.save_precision == SavePrecision::Auto) save_precision = precision;
-    if ((options.save_every > 0 || options.save_minutes > 0 || options.max_minutes > 0) && options.output.empty())
-        notice("nothing will be saved without -o DIR");
-    if (options.keep_best > 0 && (options.keep == 0 || options.save_every == 0))
-        notice(
-            "--keep-best chooses among the checkpoints that -n saves and -nk would remove; give both, as -n 100 -nk 1");
 }
 
 int64_t RunConfig::starting_ranks() const {

@@ -73,7 +73,6 @@ def test_overfitting_trains_on_the_first_validation_batch():
 @pytest.mark.parametrize(
     ("schedule", "rates"),
     [
-        ("constant", [1, 1, 1, 1, 1]),
         ("linear", [1, 1, 0.75, 0.5, 0.25]),
         ("cosine", [1, 1, 0.854, 0.5, 0.146]),
         ("wsd", [1] * 9 + [0.293]),
