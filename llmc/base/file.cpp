@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <set>
 #include <utility>
 
 #include "llmc/base/error.h"
@@ -45,6 +46,43 @@ int64_t transfer_all(int64_t bytes, const char* verb, const std::string& path, T
         done += std::max<ssize_t>(moved, 0);
     }
     return done;
+}
+
+// Visits what is below a folder, which ends in a slash or is empty. Links are followed, but to each place only once.
+void walk(const std::string& folder, std::set<std::string>& seen, std::vector<std::string>& folders,
+          std::vector<std::string>& files) {
+    const std::string path = folder.empty() ? "." : folder;
+    if (!seen.insert(real_path(path)).second) return;
+    folders.push_back(folder);
+    for (const std::string& name : list_folder(path)) {
+        if (name[0] == '.') continue;
+        if (is_folder(folder + name)) {
+            walk(folder + name + "/", seen, folders, files);
+        } else if (seen.insert(real_path(folder + name)).second) {
+            files.push_back(folder + name);
+        }
+    }
+}
+
+void add_matches(const std::string& pattern, std::set<std::string>& paths) {
+    const size_t stars = starts_with(pattern, "**") ? 0 : pattern.find("/**");
+    if (stars == std::string::npos) {
+        glob_t matches{};
+        glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
+        paths.insert(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
+        globfree(&matches);
+        return;
+    }
+    const std::string before = pattern.substr(0, pattern.find("**", stars));
+    const std::string after = pattern.substr(std::min(pattern.find_first_not_of('*', before.size()), pattern.size()));
+    const std::string rest = starts_with(after, "/") && after != "/" ? after.substr(1) : "*" + after;  // as in d/**.txt
+    std::set<std::string> tops, seen;
+    before.empty() ? void(tops.emplace()) : add_matches(before, tops);
+    std::vector<std::string> folders, files;
+    for (const std::string& top : tops) {
+        if (top.empty() || is_folder(top)) walk(top, seen, folders, files);
+    }
+    for (const std::string& folder : folders) add_matches(escape_glob(folder) + rest, paths);
 }
 
 }  // namespace
@@ -200,6 +238,12 @@ bool same_file(const std::string& a, const std::string& b) {
     return fs::equivalent(a, b, error);
 }
 
+std::string real_path(const std::string& path) {
+    std::error_code error;
+    const fs::path real = fs::canonical(path, error);
+    return error ? path : real.string();
+}
+
 std::string working_folder() {
     std::error_code error;
     const fs::path folder = fs::current_path(error);
@@ -248,14 +292,26 @@ std::vector<std::string> list_folder(const std::string& path) try {
     fail_on("list the folder", path, error.code().value());
 }
 
+std::vector<std::string> files_below(const std::string& folder) {
+    std::set<std::string> seen;
+    std::vector<std::string> folders, files;
+    walk(ends_with(folder, "/") ? folder : folder + "/", seen, folders, files);
+    std::sort(files.begin(), files.end());
+    return files;
+}
+
 std::vector<std::string> expand_glob(const std::string& pattern) {
     if (exists(pattern)) return {pattern};
-    glob_t matches{};
-    glob(pattern.c_str(), GLOB_NOSORT, nullptr, &matches);
-    std::vector<std::string> paths(matches.gl_pathv, matches.gl_pathv + matches.gl_pathc);
-    globfree(&matches);
-    std::sort(paths.begin(), paths.end());
-    return paths;
+    std::set<std::string> paths;
+    add_matches(pattern, paths);
+    return {paths.begin(), paths.end()};
+}
+
+std::string escape_glob(const std::string& path) {
+    std::string escaped;
+    for (const char c : path)
+        escaped += std::string_view("*?[\\").find(c) == std::string::npos ? std::string{c} : std::string{'\\', c};
+    return escaped;
 }
 
 }  // namespace llmc

@@ -81,6 +81,7 @@ void reserve_standard_descriptors();
 bool exists(const std::string& path);
 bool is_folder(const std::string& path);
 bool same_file(const std::string& a, const std::string& b);
+std::string real_path(const std::string& path);  // absolute and without links, or as it is if it does not exist
 std::string working_folder();
 std::string folder_of(const std::string& path);  // "." for a bare name
 std::string file_name_of(const std::string& path);
@@ -90,9 +91,13 @@ void sync_folder(const std::string& path);
 void move_file(const std::string& from, const std::string& to);
 void remove_file(const std::string& path);  // a file that is already gone is no error
 
-// Both sort by bytes, whatever the locale. A pattern that is itself an existing path matches only that path.
+// These sort by bytes, whatever the locale.
 std::vector<std::string> list_folder(const std::string& path);
+std::vector<std::string> files_below(const std::string& folder);  // at every depth, each once, and none that is hidden
+
+// `**` stands for any depth of folders. A pattern that is itself an existing path matches only that path.
 std::vector<std::string> expand_glob(const std::string& pattern);
+std::string escape_glob(const std::string& path);
 
 inline bool starts_with(std::string_view text, std::string_view prefix) {
     return text.substr(0, prefix.size()) == prefix;

@@ -1,6 +1,7 @@
 #include "llmc/base/text.h"
 
 #include <iconv.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 
@@ -11,10 +12,11 @@ namespace {
 
 using namespace std::string_view_literals;
 
-// iconv must be told the encoding. The first row whose byte-order mark begins the text names it.
-constexpr std::pair<std::string_view, const char*> kEncodings[] = {
-    {"\xff\xfe\0\0"sv, "UTF-32LE"}, {"\0\0\xfe\xff"sv, "UTF-32BE"}, {"\xff\xfe"sv, "UTF-16LE"},
-    {"\xfe\xff"sv, "UTF-16BE"},     {"\xef\xbb\xbf"sv, "UTF-8"},    {""sv, "UTF-8"}};
+// iconv takes the byte order from the mark, but must be told the width.
+const char* encoding_of(std::string_view bytes) {
+    if (starts_with(bytes, "\xff\xfe\0\0"sv) || starts_with(bytes, "\0\0\xfe\xff"sv)) return "UTF-32";
+    return starts_with(bytes, "\xff\xfe") || starts_with(bytes, "\xfe\xff") ? "UTF-16" : "UTF-8";
+}
 
 void unify_line_ends(std::string& text) {
     size_t kept = 0;
@@ -28,36 +30,29 @@ void unify_line_ends(std::string& text) {
 }  // namespace
 
 int utf8_length(std::string_view text) {
-    const auto lead = static_cast<unsigned char>(text[0]);
-    if (lead < 0x80) return 1;
-    if (lead < 0xc2 || lead > 0xf4) return -1;
-    const int length = 2 + int(lead >= 0xe0) + int(lead >= 0xf0);
-    // The second byte's range rules out overlong forms, surrogates and values past U+10FFFF.
-    int least = 0x80, most = 0xbf;
-    if (lead == 0xe0) least = 0xa0;
-    if (lead == 0xf0) least = 0x90;
-    if (lead == 0xed) most = 0x9f;
-    if (lead == 0xf4) most = 0x8f;
-    for (size_t i = 1; i < size_t(length); i++, least = 0x80, most = 0xbf) {
-        if (i == text.size()) return 0;
-        const auto byte = static_cast<unsigned char>(text[i]);
-        if (byte < least || byte > most) return -1;
+    // A character is incomplete if the lowest or the highest continuation bytes would complete it.
+    for (const uint8_t filler : {uint8_t{0x80}, uint8_t{0xbf}}) {
+        uint8_t bytes[4] = {filler, filler, filler, filler};
+        text.copy(reinterpret_cast<char*>(bytes), sizeof bytes);
+        int32_t character = 0;
+        const auto length = int(utf8proc_iterate(bytes, sizeof bytes, &character));
+        if (length > 0) return size_t(length) <= text.size() ? length : 0;
     }
-    return length;
+    return -1;
 }
 
 std::string clean_text(std::string bytes, const std::string& name) {
-    const auto [mark, encoding] = *std::find_if(std::begin(kEncodings), std::end(kEncodings),
-                                                [&](auto row) { return starts_with(bytes, row.first); });
+    const char* encoding = encoding_of(bytes);
     std::string text(encoding == "UTF-8"sv ? bytes.size() : bytes.size() * 3 / 2, '\0');
-    char *in = bytes.data() + mark.size(), *out = text.data();
-    size_t in_left = bytes.size() - mark.size(), out_left = text.size();
+    char *in = bytes.data(), *out = text.data();
+    size_t in_left = bytes.size(), out_left = text.size();
     iconv_t converter = iconv_open("UTF-8", encoding);
     if (reinterpret_cast<intptr_t>(converter) != -1) {
         iconv(converter, &in, &in_left, &out, &out_left);  // stops at the first invalid character
         iconv_close(converter);
     }
     text.resize(text.size() - out_left);
+    if (encoding == "UTF-8"sv && starts_with(text, "\ufeff")) text.erase(0, 3);
     unify_line_ends(text);
 
     const auto zero = std::find(text.begin(), text.end(), '\0');

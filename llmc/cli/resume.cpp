@@ -7,13 +7,6 @@
 namespace llmc {
 namespace {
 
-std::string escape_glob(const std::string& path) {
-    std::string escaped;
-    for (const char c : path)
-        escaped += std::string_view("*?[\\").find(c) == std::string::npos ? std::string{c} : std::string{'\\', c};
-    return escaped;
-}
-
 // A relative path is taken from the folder that the run was started in. If nothing is there, the project has moved,
 // and it is taken from the current folder.
 void relocate(std::optional<std::string>& recorded, const char* standard, const std::string& folder) {
