@@ -72,6 +72,7 @@ void write_record(Manifest& m, const RunRecord& r) {
     m.add("order.shuffle", int64_t(r.order.shuffle));
     m.add("order.tokens_per_step", r.order.tokens_per_step);
     m.add("order.first_step", r.order.first_step);
+    m.add("order.split_rule", int64_t(r.order.split_rule));
     m.add_words("order.shards", r.shards);
     std::vector<uint64_t> sources;
     for (const MixSource& s : r.order.sources)
@@ -103,6 +104,7 @@ RunRecord read_record(const Manifest& m) {
     order.seed = m.number("order.seed", 0, UINT32_MAX);
     order.shuffle = m.number("order.shuffle", 0, 1) == 1;
     order.first_step = m.number("order.first_step", 0, r.step);
+    order.split_rule = m.has("order.split_rule") ? SplitRule(m.number("order.split_rule", 1, 2)) : SplitRule::AsMatched;
     r.shards = m.words("order.shards");
     const std::vector<uint64_t> sources = m.has("order.sources") ? m.words("order.sources") : std::vector<uint64_t>();
     for (size_t i = 0; i + 3 <= sources.size(); i += 3) {

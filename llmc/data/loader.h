@@ -35,6 +35,12 @@ struct MixSource {
     int64_t drawn_before = 0;  // rows, before the order's first step
 };
 
+// How a run's files were split. The values are part of the checkpoint format.
+enum class SplitRule {
+    AsMatched = 1,         // all that a pattern matches is trained on, but for the end of its texts, joined by name
+    ByNameAndContent = 2,  // names give the splits, or else validation is drawn by content
+};
+
 // These numbers and the shards decide the rows of every step. B and `ranks` keep the values that the run started with,
 // so that a run resumed with other values still sees the same tokens in each step.
 struct DataOrder {
@@ -44,6 +50,7 @@ struct DataOrder {
     int64_t tokens_per_step = 0;
     int64_t first_step = 0;
     std::vector<MixSource> sources{};  // none in llm.c's order
+    SplitRule split_rule = SplitRule::ByNameAndContent;
 
     int64_t first_row(int64_t step) const { return shuffle ? (step - first_step) * (tokens_per_step / T) : 0; }
 };
