@@ -21,6 +21,16 @@ void require_same_model(const ModelFile& model, const StateFile& state, const st
     }
 }
 
+// Older model files do not say that they were tuned on masked shards. Without --mix, only those are read by source.
+void learn_from_state(ModelFile& model, const StateFile& state) {
+    if (state.model) model.weights.checksums = state.model->blocks;
+    const RunRecord& record = state.record;
+    const bool mixed = std::any_of(record.settings.begin(), record.settings.end(),
+                                   [](const std::string& setting) { return starts_with(setting, "--mix="); });
+    if (!mixed && !record.order.sources.empty() && record.step > record.order.first_step)
+        model.traits.marks_prompts = true;
+}
+
 StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const ModelFile& model, LayoutOf layout_of) {
     const std::string path = folder.state_path(step, rank);
     File file = File::open_to_read(path);
@@ -66,7 +76,7 @@ Checkpoint::Checkpoint(const RunFolder& folder, int64_t step, LayoutOf layout_of
     : model(open_model(folder.model_path(step), layout_of)),
       state(open_state(folder, step, 0, model, layout_of)),
       layout_of_(layout_of) {
-    if (state.model) model.weights.checksums = state.model->blocks;
+    learn_from_state(model, state);
     model_weights = {model.weights};
     for (int64_t rank = 1; rank < std::min(ranks, state.ranks); rank++) add_sections_of(folder, rank);
 }
@@ -137,7 +147,7 @@ ModelFile open_checked_model(const std::string& path, LayoutOf layout_of) {
     }
     if (!state || !state->model) return model;
     require_same_model(model, *state, state_path);
-    model.weights.checksums = state->model->blocks;
+    learn_from_state(model, *state);
     return model;
 }
 

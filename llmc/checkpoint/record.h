@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "llmc/data/loader.h"
+#include "llmc/params/traits.h"
 
 namespace llmc {
 
@@ -31,6 +32,7 @@ struct RunRecord {
     int64_t step = 0;        // steps completed
     bool evaluated = false;  // whatever evaluation fell due at this step is in the log
     GuardHistory guard;
+    ModelTraits traits;  // kept in the model file, and not in the state
 
     std::vector<std::string> settings;  // as "--lr=0.003"
     std::string working_folder;         // in which their paths were given

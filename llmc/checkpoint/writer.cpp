@@ -78,7 +78,7 @@ void CheckpointWriter::write(const RunRecord& record, bool in_foreground, const 
         if (group_.is_root()) {
             Download weights(arrays[0].device, sharding_.layout(), arrays[0].values, sharding_.all(),
                              settings_.model_dtype);
-            model = save_model(folder.model_path(record.step), weights, progress);
+            model = save_model(folder.model_path(record.step), weights, progress, record.traits);
         }
         save_state(folder.state_path(record.step, group_.rank()), record, model, sharding_,
                    {arrays.begin() + int(group_.is_root()), arrays.end()}, progress);

@@ -62,7 +62,8 @@ void run_generate(RunConfig& run) {
     std::vector<int32_t> prompt =
         o.chat ? Conversation(tokenizer).ask(text, INT64_MAX) : tokenizer.encode(text, "the prompt");
     tokenizer.warn_of_spelled_end_of_text(tokenizer.count_spelled_end_of_text(text), "the prompt");
-    if (prompt.empty()) prompt = {tokenizer.end_of_text()};
+    if (prompt.empty() || (run.traits.marks_prompts && prompt[0] != tokenizer.end_of_text()))
+        prompt.insert(prompt.begin(), tokenizer.end_of_text());
     if (!tokenizer.why_ids_only().empty()) notice("the output will show token ids: {}", tokenizer.why_ids_only());
     const auto length = int64_t(prompt.size());
     if (length > run.shape.T) notice("the prompt has {} tokens, and the model sees its last {}", length, run.shape.T);

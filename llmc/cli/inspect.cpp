@@ -16,6 +16,15 @@ void describe_shape(const ParameterLayout& layout) {
     row("parameters", std::to_string(layout.parameter_count()));
 }
 
+void describe_traits(const ModelFile& model) {
+    const ModelTraits& traits = model.traits;
+    const int64_t context = model.layout.shape().context;
+    if (traits.untrained_positions > 0)
+        row("trained on", fmt::format("{} of its {} positions", context - traits.untrained_positions, context));
+    if (traits.marks_prompts) row("prompts", "begin with the end-of-text token");
+    if (traits.exact_gelu) row("activation", "the exact GELU");
+}
+
 void describe_state(const StateFile& state, LayoutOf layout_of) {
     const RunRecord& record = state.record;
     describe_shape(layout_of(state.shape));
@@ -40,6 +49,7 @@ void inspect_model(const std::string& path, LayoutOf layout_of) {
     const ModelFile model = open_checked_model(path, layout_of);
     row("kind", fmt::format("model, {}", name_of(model.weights.dtype)));
     describe_shape(model.layout);
+    describe_traits(model);
     for (const ParameterTensor& tensor : model.layout.tensors()) {
         const auto [first, second] = tensor.spec.shape;
         if (tensor.layer <= 0)
@@ -71,6 +81,7 @@ void inspect_step(const RunStep& found, LayoutOf layout_of) {
         return inspect_model(found.folder.model_path(found.step), layout_of);
     const Checkpoint checkpoint(found.folder, found.step, layout_of);
     row("kind", "checkpoint");
+    describe_traits(checkpoint.model);
     describe_state(checkpoint.state, layout_of);
     checkpoint.verify();
     row("content", verdict(!checkpoint.state.from_llmc));
@@ -112,7 +123,7 @@ void inspect_folder(const RunFolder& folder, LayoutOf layout_of) {
         fail("the folder '{}' holds no checkpoint; name a run's folder, or a file", folder.path());
     }
     row("kind", "run folder");
-    std::optional<StateFile> newest;
+    std::optional<Checkpoint> newest;
     int damaged = 0;
     const auto check = [&](const char* kind, int64_t step, const std::function<std::string()>& verify) {
         std::string result;
@@ -128,9 +139,9 @@ void inspect_folder(const RunFolder& folder, LayoutOf layout_of) {
         check("checkpoint", step, [&] {
             const Checkpoint checkpoint(folder, step, layout_of);
             checkpoint.verify();
-            newest = checkpoint.state;
+            newest = checkpoint;
             return fmt::format("model of {}, {}", format_bytes(checkpoint.model.weights.bytes()),
-                               verdict(!newest->from_llmc));
+                               verdict(!newest->state.from_llmc));
         });
     }
     for (const int64_t step : contents.unmarked) {
@@ -141,7 +152,10 @@ void inspect_folder(const RunFolder& folder, LayoutOf layout_of) {
         });
     }
     for (const int64_t step : contents.interrupted) row("unfinished", fmt::format("step {}", step));
-    if (newest) describe_state(*newest, layout_of);
+    if (newest) {
+        describe_traits(newest->model);
+        describe_state(newest->state, layout_of);
+    }
     if (damaged > 0) fail("'{}' has {} damaged checkpoints; -y 1 passes over them", folder.path(), damaged);
 }
 

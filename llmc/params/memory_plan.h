@@ -41,9 +41,10 @@ struct RunShape {
     Fp8 fp8 = Fp8::Off;
 
     int64_t zero_stage = 0;
+    bool exact_gelu = false;
 
     RunShape with(int64_t new_B, Recompute new_recompute) const {
-        return {new_B, T, new_recompute, state, trains, window, fp8, zero_stage};
+        return {new_B, T, new_recompute, state, trains, window, fp8, zero_stage, exact_gelu};
     }
 };
 

@@ -4,12 +4,18 @@ namespace llmc {
 namespace {
 
 constexpr int32_t kFp32Version = 3, kBf16Version = 5;
+// Added to the version of a model that is not plain GPT-2, so that a program which would compute it wrongly refuses it.
+constexpr int32_t kOtherMaths = 10;
 constexpr const char* kRemedy = "give -e a model file, or a descriptor such as d12";
 
 // The header's words from 2 on.
 constexpr int64_t ModelShape::*kShapeWords[] = {&ModelShape::context,  &ModelShape::vocabulary,
                                                 &ModelShape::layers,   &ModelShape::heads,
                                                 &ModelShape::channels, &ModelShape::padded_vocabulary};
+constexpr size_t kUntrainedWord = 8, kPromptsWord = 9, kActivationWord = 10;
+
+bool has_other_maths(const BinHeader& header) { return header[1] > kOtherMaths; }
+int32_t plain_version(const BinHeader& header) { return header[1] - (has_other_maths(header) ? kOtherMaths : 0); }
 
 std::shared_ptr<File> open_model(const std::string& path) {
     if (!exists(path)) fail("the model file '{}' does not exist; {}", path, kRemedy);
@@ -17,9 +23,11 @@ std::shared_ptr<File> open_model(const std::string& path) {
 }
 
 ModelShape shape_in(const BinHeader& header, const std::string& path) {
-    if (header[1] != kFp32Version && header[1] != kBf16Version) {
-        fail("'{}' has model format version {}, and only {} (FP32) and {} (BF16) can be read; export it again", path,
-             header[1], kFp32Version, kBf16Version);
+    if (plain_version(header) != kFp32Version && plain_version(header) != kBf16Version) {
+        fail(
+            "'{}' has model format version {}, and only {} or {} (FP32) and {} or {} (BF16) can be read; export it "
+            "again",
+            path, header[1], kFp32Version, kFp32Version + kOtherMaths, kBf16Version, kBf16Version + kOtherMaths);
     }
     ModelShape shape;
     for (size_t i = 0; i < std::size(kShapeWords); i++) shape.*kShapeWords[i] = header[2 + i];
@@ -28,23 +36,39 @@ ModelShape shape_in(const BinHeader& header, const std::string& path) {
     return shape;
 }
 
+ModelTraits traits_in(const BinHeader& header, const ModelShape& shape, const std::string& path) {
+    const auto word = [&](size_t index, int64_t least, int64_t most) {
+        if (header[index] >= least && header[index] <= most) return header[index];
+        fail("'{}' has an unusable header: word {} is {}; copy or download it again, or use the release that wrote it",
+             path, index, header[index]);
+    };
+    const int activation = int(has_other_maths(header));
+    return {word(kUntrainedWord, 0, shape.context), word(kPromptsWord, 0, 1) == 1,
+            word(kActivationWord, activation, activation) == 1};
+}
+
 }  // namespace
 
 ModelFile::ModelFile(const std::string& path, LayoutOf layout_of)
     : weights{open_model(path), kHeaderBytes, {}, {}, {}},
       header(read_header(*weights.file, Magic::Model, kRemedy)),
-      layout(layout_of(shape_in(header, path))) {
-    weights.dtype = header[1] == kFp32Version ? DType::FP32 : DType::BF16;
+      layout(layout_of(shape_in(header, path))),
+      traits(traits_in(header, layout.shape(), path)) {
+    weights.dtype = plain_version(header) == kFp32Version ? DType::FP32 : DType::BF16;
     weights.indices = {0, layout.parameter_count()};
     check_file_size(*weights.file, kHeaderBytes + weights.bytes());
 }
 
 uint64_t checksum_of(const BinHeader& header) { return Checksum().add(header.data(), kHeaderBytes).value(); }
 
-ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress) {
+ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress, const ModelTraits& traits) {
     BinHeader header{int32_t(Magic::Model), weights.dtype() == DType::FP32 ? kFp32Version : kBf16Version};
     for (size_t i = 0; i < std::size(kShapeWords); i++)
         header[2 + i] = int32_t(weights.layout().shape().*kShapeWords[i]);
+    header[kUntrainedWord] = int32_t(traits.untrained_positions);
+    header[kPromptsWord] = int32_t(traits.marks_prompts);
+    header[kActivationWord] = int32_t(traits.exact_gelu);
+    if (!traits.is_plain_gpt2()) header[1] += kOtherMaths;
     AtomicFile output(path);
     output.file().write_at(0, header.data(), kHeaderBytes);
     ModelChecksums checksums{checksum_of(header), store(output.file(), kHeaderBytes, weights,

@@ -4,6 +4,7 @@
 
 #include "llmc/base/bin_header.h"
 #include "llmc/params/stored.h"
+#include "llmc/params/traits.h"
 
 namespace llmc {
 
@@ -16,6 +17,7 @@ struct ModelFile {
     FileSection weights;
     BinHeader header;
     ParameterLayout layout;
+    ModelTraits traits;
 };
 
 // The file has no room for its own checksums, so a checkpoint's state file keeps them.
@@ -27,6 +29,7 @@ struct ModelChecksums {
 uint64_t checksum_of(const BinHeader& header);
 
 // The file appears whole and durable, or not at all.
-ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress);
+ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress,
+                          const ModelTraits& traits = {});
 
 }  // namespace llmc

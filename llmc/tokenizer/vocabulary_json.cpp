@@ -99,8 +99,13 @@ void read_normalizer(Vocabulary& v, const Json& step) {
     }
 }
 
-// The same choice as gpt2tool's, so that shards and plain text agree.
-void choose_end_of_text(Vocabulary& v) {
+// The same choice as gpt2tool's, so that shards and plain text agree. It marks the token that a model declares.
+void choose_end_of_text(Vocabulary& v, const Json& added_tokens) {
+    for (const Json& added : added_tokens) {
+        if (member(added, "end_of_text") != true) continue;
+        v.end_of_text = added.at("id");
+        return;
+    }
     for (const char* name : kEndOfTextNames) {
         for (size_t id = 0; id < v.tokens.size(); id++) {
             v.end_of_text = int32_t(id);
@@ -126,7 +131,7 @@ Vocabulary read_vocabulary(const Json& root) {
                 (special ? v.cannot_encode_special : v.cannot_encode) = fmt::format("added tokens with {}", option);
         }
     }
-    choose_end_of_text(v);
+    choose_end_of_text(v, member(root, "added_tokens"));
     return v;
 }
 

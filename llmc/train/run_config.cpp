@@ -18,10 +18,12 @@ StateFormat state_format(const Options& options, DType precision) {
     return StateFormat::lean();
 }
 
-RunShape run_shape(const Options& o, const ModelShape& model, DType precision) {
+RunShape run_shape(const Options& o, const ModelShape& model, const ModelTraits& traits, DType precision) {
     const int64_t B = o.command == Command::Generate ? 1 : o.batch.value_or(kDefaultBatch);
-    const int64_t T = o.seq_len.value_or(std::min(kDefaultSeqLen, model.context));
+    const int64_t length = o.command == Command::Train ? model.context : traits.length(model);
+    const int64_t T = o.seq_len.value_or(std::min(kDefaultSeqLen, length));
     if (T > model.context) fail_usage("-t {} is more than the model's context; use -t {} or less", T, model.context);
+    if (T > length) notice("-t {} reaches past the {} positions that this model was trained on", T, length);
     if (B * T > kMaxMicroBatchTokens) {
         fail_usage(
             "-b {} -t {} is {} tokens in a micro-batch, and the limit is {}; lower -b, and use -d for a large batch", B,
@@ -76,10 +78,11 @@ RunConfig::RunConfig(Options asked, const Architecture& architecture, const Plac
       file(resumed ? resumed->model : open_if_file(options, architecture)),
       layout(file ? file->layout : architecture.layout(drawn_shape(options, architecture))),
       sharding(layout, group.world(), options.zero_stage.value_or(0), options.optimizer == OptimizerKind::Muon),
-      shape(run_shape(options, layout.shape(), architecture.precision)),
+      shape(run_shape(options, layout.shape(), traits, architecture.precision)),
       tokens_per_step(step_tokens(*this)),
       save_precision(options.save_precision == SavePrecision::Fp32 ? DType::FP32 : DType::BF16),
       transfer{options.staging, int64_t(std::ceil(options.host_memory * kGiB)), placement.ranks_on_host} {
+    shape.exact_gelu = traits.exact_gelu;
     if (options.save_precision == SavePrecision::Auto) save_precision = precision;
 }
 

@@ -41,6 +41,7 @@ struct RunConfig {
     std::string parent;             // with --from, the folder of `resumed`, which is then not this run's
     std::optional<ModelFile> file;  // absent if the weights are to be drawn
     ParameterLayout layout;
+    ModelTraits traits = file ? file->traits : ModelTraits::drawn(layout.shape());  // as the run begins
     Sharding sharding;
     RunShape shape;
     int64_t tokens_per_step;

@@ -49,6 +49,7 @@ Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Model& mo
               logs_ ? &*logs_ : nullptr),
       interrupts_(run.group, launch_time, run.options.save_minutes, run.options.max_minutes) {
     if (logs_ && !run.parent.empty()) report_.parent(step(), std::filesystem::proximate(run.parent, folder->path()));
+    record_.traits = run.traits;
     checkpoints_.warn_if_disk_is_small(step(), data.schedule.steps);
     note_whether_evaluation_is_due();
 }
@@ -195,6 +196,7 @@ void Session::end_step() {
     waiting_.reset();
     result_.seconds = now() - step_start_;
     report_.step(record_.step++, result_);
+    record_.traits.note_step(run_.layout.shape(), run_.shape.T, data_.masked);
     steps_taken_++;
     record_.evaluated = false;
     note_whether_evaluation_is_due();

@@ -219,7 +219,10 @@ TrainingData open_training_data(const RunConfig& run, const Options& recorded) {
     std::vector<Source> sources;
     if (o.mix.empty()) sources.push_back(open_only_source(o, V, data.tokenizer));
     for (const MixFlag& flag : o.mix) sources.push_back(open_mixed_source(flag, o, V, data.tokenizer));
-    for (const Source& source : sources) data.tokens += source.train.tokens();
+    for (const Source& source : sources) {
+        data.tokens += source.train.tokens();
+        data.masked = data.masked || source.train.is_masked();
+    }
     if (o.mix.empty() && !sources[0].train.is_masked()) {
         load_in_llmc_order(data, run, recorded, sources[0].train);
         data.schedule = make_schedule(run, recorded, sources[0].train.tokens());

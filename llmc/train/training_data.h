@@ -15,6 +15,7 @@ struct TrainingData {
     Tokenizer tokenizer;
     std::unique_ptr<Loader> train{};
     int64_t tokens = 0;                    // to train on
+    bool masked = false;                   // whether any of them are in masked shards
     std::vector<std::string> sources{};    // a line about each source of --mix
     std::vector<uint64_t> fingerprints{};  // of the training shards
     std::vector<ValidationSet> validation{};
