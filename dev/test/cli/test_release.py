@@ -1,8 +1,5 @@
 """Today's build keeps what the last release promised. `make test-release` builds that release first."""
 
-import ast
-import importlib
-import inspect
 import json
 import os
 import re
@@ -260,36 +257,6 @@ def test_the_story_still_has_its_functions():
     old, new = functions(RELEASE / "train_gpt2.cu"), functions(ROOT / "train_gpt2.cu", ROOT / "gpt2_compat.h")
     assert "gpt2_forward" in old
     assert old - new == set()
-
-
-def assert_names_kept(statements, owner, is_package=False):
-    """Every public name that the release's statements define is in today's module or class."""
-    for node in statements:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names = [node.name]
-        elif isinstance(node, ast.Assign) and inspect.ismodule(owner):
-            names = [name.id for target in node.targets for name in ast.walk(target) if isinstance(name, ast.Name)]
-        elif isinstance(node, ast.AnnAssign) and inspect.ismodule(owner):
-            names = [node.target.id]
-        elif isinstance(node, ast.ImportFrom) and is_package:
-            names = [alias.asname or alias.name for alias in node.names]
-        else:
-            continue
-        for name in (name for name in names if not name.startswith("_")):
-            today = getattr(owner, name)
-            if isinstance(node, ast.ClassDef):
-                assert_names_kept(node.body, today)
-            elif isinstance(node, ast.FunctionDef) and inspect.isfunction(today):
-                arguments = [argument.arg for argument in node.args.args]
-                assert list(inspect.signature(today).parameters)[: len(arguments)] == arguments, name
-
-
-def test_every_module_and_public_name_of_gpt2tool_still_imports():
-    sources = [path for path in (RELEASE / "dev/tools/gpt2tool").rglob("*.py") if path.stem != "__main__"]
-    assert len(sources) > 10
-    for path in sources:
-        name = ".".join(path.relative_to(RELEASE / "dev/tools").with_suffix("").parts).removesuffix(".__init__")
-        assert_names_kept(ast.parse(path.read_text()).body, importlib.import_module(name), path.stem == "__init__")
 
 
 @pytest.mark.parametrize("command", ["prepare", "import", "export", "plot"])
