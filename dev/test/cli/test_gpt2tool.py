@@ -61,8 +61,8 @@ def test_from_a_corpus_and_its_questions_to_a_branch_that_answers():
     records = [json.dumps({"instruction": question, "output": answer}) for question, answer in answers.items()]
     Path("pairs.jsonl").write_text("\n".join(records * 20))
     gpt2tool("tokenizer pairs.jsonl --field instruction --field output --vocab 270 -o tokenizer.json")
-    gpt2tool("prepare pairs.jsonl --tokenizer tokenizer.json --seq-len 32 -o data")
-    data = "--tokenizer tokenizer.json -i 'data/*_train_*.bin' -j 'data/*_val_*.bin'"
+    gpt2tool("prepare pairs.jsonl --tokenizer tokenizer.json --seq-len 32 --val-tokens 0 -o data")
+    data = "--tokenizer tokenizer.json -i 'data/*_train_*.bin' -j 'data/*_train_*.bin'"
     train(
         f"-e gpt2:l1,c32,h2,t32 {data} -b 4 -x 200 -l 0.01 -q 0.1 --dropout 0.05 -v 100 -n 100 -nk 2 -s 0 -o main",
         "cpu",

@@ -52,6 +52,8 @@ def text_encoding(text: str) -> str:
 def add_reading_flags(add: Callable[..., object]) -> None:
     add("--format", choices=FILE_FORMATS, help="of every file [by its suffix, else text]")
     add("--field", action="append", help="the JSON key or the column that holds the text; repeat it to join [text]")
+    add("--ignore-field", action="append", metavar="KEY", help="read records as if they lacked it; repeatable")
+    add("--ignore-split-names", action="store_true", default=None, help="names such as test or val hold nothing out")
     add("--encoding", type=text_encoding, help="of files without a byte-order mark [utf-8]")
     add("--include", action="append", metavar="GLOB", help="in folders, read files of this name; repeatable")
     add("--special-tokens", action="store_true", default=None, help="<|endoftext|> and its like are real tokens")
@@ -64,7 +66,12 @@ def add_prepare(parser: argparse.ArgumentParser) -> None:
     add("inputs", nargs="+", metavar="INPUT", help=f"files and folders, or one of: {', '.join(NAMED_SETS)}")
     add("-o", "--output", type=Path, metavar="DIR", help="folder for the shards [a named set's, under dev/data]")
     add("--tokenizer", help=f"{TOKENIZER_FORMS} [gpt2_tokenizer.bin if it is here, else GPT-2's]")
-    add("--val-tokens", type=whole_number(0), metavar="N", help="the first N validate [a tenth, up to 2097152]")
+    add(
+        "--val-tokens",
+        type=whole_number(0),
+        metavar="N",
+        help="the size of validation [a validation split, else a tenth, up to 2097152]",
+    )
     add("--shard-tokens", type=whole_number(1), metavar="N", help="tokens in a training shard [1e8]")
     add = parser.add_argument_group("your own files").add_argument
     add("--name", type=file_stem, help="shards are NAME_val_000000.bin, NAME_train_000001.bin, ... [data]")

@@ -18,7 +18,7 @@ from gpt2tool import text
 from gpt2tool.prepare import json_reader
 from harness import byte_tokens, prose, read_shards, write_json, write_jsonl
 
-PREPARE = "prepare -o out --tokenizer bytes"
+PREPARE = "prepare -o out --tokenizer bytes --val-tokens 0"
 DOCUMENTS = ["a, b", 'she said "hi"; then|left', "two\nlines\n\n", "\ttab ", "007", "NA", "text", prose(1, 60)]
 RECORDS = [{"id": index, "text": document, "tag": "x"} for index, document in enumerate(DOCUMENTS)]
 TABLE = pyarrow.Table.from_pylist(RECORDS)
@@ -88,6 +88,17 @@ def test_every_format_may_be_compressed(tool, suffix):
     assert read_shards("out") == byte_tokens(*DOCUMENTS) * len(names)
 
 
+def test_a_compressor_is_known_by_its_first_bytes_or_by_its_suffix(tool):
+    skipped_frame = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"  # As pzstd writes it.
+    saved = {"a.txt": gzip.compress(b"a"), "b.txt.gz": b"b", "c.txt.zst": skipped_frame + COMPRESSORS["zst"](b"c")}
+    for name, contents in saved.items():
+        Path(name).write_bytes(contents)
+    tool.run(f"{PREPARE} {' '.join(saved)}")
+    assert read_shards("out") == byte_tokens(*"abc")
+    Path("d.txt").write_bytes(COMPRESSORS["lz4"](b"d"))
+    tool.refuses(f"{PREPARE} d.txt", "'d.txt' is compressed with LZ4", "suffix .lz4")
+
+
 def test_tables_typed_by_hand(tool):
     Path("a.csv").write_text('id, text\n0, "a, b"\n1, c,\n')
     tool.run(f"{PREPARE} a.csv")
@@ -106,9 +117,9 @@ def test_a_saved_dataset_is_its_listed_files_without_the_caches(tool):
         write_json(f"set/{split}/state.json", {"_data_files": [{"filename": "data-00000-of-00001.arrow"}]})
         write_json(f"set/{split}/dataset_info.json", {"features": {}})
     write_json("set/dataset_dict.json", {"splits": ["train", "test"]})
-    assert tool.run(f"{PREPARE} set/train").err == ""
+    assert tool.run(f"{PREPARE} set/train").err == "fields that are not used: 'id', 'tag'\n"
     assert read_shards("out") == byte_tokens(*DOCUMENTS)
-    assert "every split of 'set' (test, train)" in tool.run(f"{PREPARE} set").err
+    tool.refuses(f"{PREPARE} set", "all 8 training document(s) are also in a validation or test split")
 
 
 def test_strays_in_a_folder_are_named_and_skipped(tool):
@@ -145,7 +156,7 @@ NOT_UTF8 = pyarrow.table({"text": pyarrow.array([b"one", b"caf\xe9", b"two"]).vi
                 b'{"text": "a"}{"text": "b"}',
                 b'{"text": "caf\xe9"}',
                 b"\0\0\0",
-                b'{"text": 1}',
+                b'{"text": [1]}',
                 b'{"body": "b"}',
             )
         ),

@@ -103,13 +103,18 @@ def test_turns_that_are_only_context_and_content_in_parts(tool):
 
 
 def test_the_released_format_is_unchanged(tool):
-    printed = tool.run(f"{PREPARE} '{FIXTURE / 'records.jsonl'}' --seq-len 32 --val-tokens 60").out
+    lines = (FIXTURE / "records.jsonl").read_bytes().splitlines(keepends=True)
+    Path("val.jsonl").write_bytes(b"".join(lines[:4]))
+    Path("train.jsonl").write_bytes(b"".join(lines[4:]))
+    printed = tool.run(f"{PREPARE} train.jsonl val.jsonl --seq-len 32").out
     assert {path.name: path.read_bytes() for path in Path("out").iterdir()} == {
         path.name: path.read_bytes() for path in FIXTURE.glob("*.bin")
     }
     assert rows("val") == ["¶1+1=[2¶]¶3+4=[7¶]", "¶User: Hi\nAssistant:[ Hello¶]", "¶User: Bye\nAssistant:[ Ciao¶]"]
     assert printed.splitlines()[1:] == [
         "out/data_val_000000.bin: 4 records in 3 rows, 17 targets, 31.3% padding",
+        "training: 'train.jsonl'",
+        "validation: 'val.jsonl'",
         "trainer flags: -i 'out/data_train_*.bin' -j 'out/data_val_*.bin' -t 32",
     ]
 
@@ -148,12 +153,12 @@ def test_packing_keeps_every_record_whole_across_windows_and_shards(tool, monkey
     records, expected = numbered(lengths)
     write_jsonl("a.jsonl", records)
     printed = tool.run(f"{PREPARE} a.jsonl --seq-len 64 --shard-tokens 6560").out
-    validating = len(records_in("val"))
-    assert sum(lengths[: validating - 1]) < sum(lengths) // 10 <= sum(lengths[:validating])
-    assert (sorted(records_in("val")), sorted(records_in("train"))) == (expected[:validating], expected[validating:])
+    assert sorted(records_in("val") + records_in("train")) == expected
+    validating = sum(lengths[expected.index(record)] for record in records_in("val"))
+    assert 0 <= validating - sum(lengths) // 10 < max(lengths)
     shards = [read_masked_rows(path) for path in sorted(Path("out").glob("*_train_*"))]
-    assert [len(shard) for shard in shards[:-1]] == [100] * 4
-    assert len(rows()) * 65 < 1.05 * sum(lengths[validating:])
+    assert [len(shard) for shard in shards[:-1]] == [100] * 3
+    assert len(rows()) * 65 < 1.05 * (sum(lengths) - validating)
     counts = re.findall(r"(\d+) records in (\d+) rows, ([\d,]+) targets", printed)
     totals = [sum(int(count.replace(",", "")) for count in column) for column in zip(*counts, strict=True)]
     assert totals == [1000, len(rows()) + len(rows("val")), sum(lengths) - 5 * 1000]
@@ -172,22 +177,6 @@ def test_records_that_are_too_long_or_empty_are_counted(tool):
     tool.refuses(f"{PREPARE} a.jsonl --seq-len 16", "no record with an answer")
 
 
-def test_validation_is_a_file_so_named_or_the_first_records(tool):
-    records, expected = numbered([10] * 5)
-    Path("set").mkdir()
-    write_jsonl("set/train.jsonl", records[:2])
-    write_jsonl("set/validation.jsonl", records[2:])
-    write_json("set/info.json", {"name": "x"})
-    assert "skipping a file: 'set/info.json'" in tool.run(f"{PREPARE} set --seq-len 9").err
-    assert (rows("train"), rows("val")) == (expected[:2], expected[2:])
-    tool.run(f"{PREPARE} set/validation.jsonl --seq-len 9")
-    assert (rows("train"), rows("val")) == (expected[3:], expected[2:3])
-    tool.refuses(f"{PREPARE} set --seq-len 9 --val-tokens 41", "takes all 5 record(s)", "--val-tokens")
-    write_jsonl("one.jsonl", records[:1])
-    assert "-v 0" in tool.run(f"{PREPARE} one.jsonl --seq-len 9").out
-    assert (rows("train"), rows("val")) == (expected[:1], [])
-
-
 @pytest.mark.parametrize(
     ("record", "phrase"),
     [
@@ -203,7 +192,7 @@ def test_validation_is_a_file_so_named_or_the_first_records(tool):
         ),
         ({"prompt": "a", "response": "b"}, " has no field 'completion', only ['prompt', 'response']"),
         ({"text": "a"}, " has no field 'messages' or 'conversations' or 'prompt' with 'completion' or"),
-        ({"instruction": "a", "output": 4}, ": 'output' is 4, not a string"),
+        ({"instruction": "a", "output": {"b": 4}}, ": 'output' is {'b': 4}, not a string"),
         ({"prompt": "\ud800", "completion": "b"}, ": 'prompt' holds half of a UTF-16 surrogate pair"),
     ],
 )
@@ -220,16 +209,16 @@ def test_fields_name_and_join(tool, name):
     write = write_jsonl if name.endswith("jsonl") else write_table
     write(name, [{"prompt": "p", "hint": hint, "completion": "c", "best": chat("gpt", "b")} for hint in ("h", None)])
     tool.refuses(f"{PREPARE} {name}", "instruction records, so add --seq-len")
-    tool.run(f"{PREPARE} {name} --field prompt")
+    tool.run(f"{PREPARE} {name} --field prompt --val-tokens 0")
     assert read_shards("out") == byte_tokens("p", "p")
-    tool.run(f"{PREPARE} {name} --field completion --field hint --field prompt")
+    tool.run(f"{PREPARE} {name} --field completion --field hint --field prompt --val-tokens 0")
     assert read_shards("out") == byte_tokens("c\n\nh\n\np", "c\n\np")
     tool.run(f"{ONE_A_ROW} {name} --field prompt --field hint --field completion")
     assert rows() == ["¶User: p\n\nh\nAssistant:[ c¶]", "¶User: p\nAssistant:[ c¶]"]
     tool.run(f"{ONE_A_ROW} {name} --field best")
     assert rows() == ["¶Assistant:[ b¶]"] * 2
     tool.refuses(f"{PREPARE} {name} --field prompt --field reply", f"'{name}'", "'reply', only")
-    write(name, [{"question": "q", "answer": "a"}])
+    write(name, [{"problem": "q", "solution": "a"}])
     tool.refuses(f"{ONE_A_ROW} {name}", f"'{name}'", "--field QUESTION --field ANSWER")
 
 

@@ -14,10 +14,11 @@ import pyarrow.parquet
 import pytest
 
 from gpt2tool import text
-from gpt2tool.prepare import encoder, shard_set
+from gpt2tool.prepare import encoder, holdout, own_files, spool
 from harness import byte_tokens, header, prose, read_shard, read_shards, write_jsonl
 
 PREPARE = "prepare -o out --tokenizer bytes"
+IN_ORDER = f"{PREPARE} --val-tokens 0"
 DOCUMENTS = [prose(seed, 30) for seed in range(5)] + ["one\u2028record\x85with\r\nother line ends"]
 JSONL = "".join(json.dumps({"id": 1, "text": document}, ensure_ascii=False) + "\n" for document in DOCUMENTS)
 PROSE = prose(9, 300)
@@ -46,21 +47,21 @@ def test_a_file_gives_the_same_tokens_however_it_was_saved(tool, form, monkeypat
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 7)
     Path("a.txt").write_bytes(SAVED_AS[form](PROSE))
     Path("b.jsonl").write_bytes(SAVED_AS[form](JSONL))
-    tool.run(f"{PREPARE} a.txt b.jsonl")
+    tool.run(f"{IN_ORDER} a.txt b.jsonl")
     assert read_shards("out") == byte_tokens(PROSE, *DOCUMENTS)
 
 
 def test_blank_lines_inner_marks_and_empty_documents_add_nothing(tool):
     Path("a.jsonl").write_text('\n{"text": "one"}\n \n\ufeff{"text": ""}\n\n{"text": "two"}', "utf-8")
     Path("empty.txt").touch()
-    tool.run(f"{PREPARE} a.jsonl empty.txt")
+    tool.run(f"{IN_ORDER} a.jsonl empty.txt")
     assert read_shards("out") == byte_tokens("one", "two")
 
 
 def test_parquet_is_read_across_row_groups(tool):
     documents = [f"row {row}" for row in range(700)]
     pyarrow.parquet.write_table(pyarrow.table({"n": range(700), "body": documents}), "a.parquet", row_group_size=300)
-    tool.run(f"{PREPARE} a.parquet --field body")
+    tool.run(f"{IN_ORDER} a.parquet --field body")
     assert read_shards("out") == byte_tokens(*documents)
     tool.refuses(f"{PREPARE} a.parquet", "'a.parquet' has no column 'text'", "'body'", "--field")
 
@@ -77,12 +78,12 @@ def test_a_folder_is_read_in_name_order_without_strays(tool):
         Path(name).write_text(name)
     Path("d.jsonl.zst").write_bytes(zstd(b'{"text": "d"}'))
     Path("a/loop").symlink_to("..")
-    printed = tool.run(f"{PREPARE} . b.txt")
+    printed = tool.run(f"{IN_ORDER} . b.txt")
     assert read_shards("out") == byte_tokens("a/z.MD", "b.txt", "d")
     assert "skipping 1 file(s) of other kinds, such as 'c.py'" in printed.err
-    tool.run(f"{PREPARE} . --include '*.py' --include 'b.*'")
+    tool.run(f"{IN_ORDER} . --include '*.py' --include 'b.*'")
     assert read_shards("out") == byte_tokens("b.txt", "c.py")
-    tool.refuses(f"{PREPARE} . --include '*.c'", "has no *.c file")
+    tool.refuses(f"{IN_ORDER} . --include '*.c'", "has no *.c file")
 
 
 def test_shards_are_cut_exactly_and_replace_the_old_set(tool):
@@ -111,7 +112,9 @@ def test_the_printed_flags_find_the_shards(tool):
 
 def test_memory_does_not_grow_with_the_text(tool, monkeypatch):
     monkeypatch.setattr(encoder, "BATCH_CHARACTERS", 1 << 15)
-    monkeypatch.setattr(shard_set, "MAX_DEFAULT_VAL_TOKENS", 1000)
+    monkeypatch.setattr(spool, "FILE_TOKENS", 1 << 15)
+    monkeypatch.setattr(own_files, "TOKENS_IN_A_WRITE", 1 << 15)
+    monkeypatch.setattr(holdout, "MAX_DEFAULT_VAL_TOKENS", 1000)
     Path("a.txt").write_text("warm up")
     tool.run(f"{PREPARE} a.txt")
     Path("a.txt").write_text(("x" * 99 + " ") * 30_000)
@@ -166,7 +169,7 @@ def test_bad_input_is_named_and_the_old_shards_stay(tool, name, contents, phrase
 def test_a_byte_order_mark_wins_over_the_named_encoding(tool):
     Path("a.txt").write_bytes("Ā first".encode("utf-16-le"))  # Its first byte is zero.
     Path("b.txt").write_bytes("café".encode("utf-8-sig"))
-    tool.run(f"{PREPARE} a.txt b.txt --encoding utf-16-le")
+    tool.run(f"{IN_ORDER} a.txt b.txt --encoding utf-16-le")
     assert read_shards("out") == byte_tokens("Ā first", "café")
 
 

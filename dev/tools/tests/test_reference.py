@@ -111,5 +111,5 @@ def test_gpt2_s_public_cases(tool):
     lines = (SHARED_DATA / "ggml-vocab-gpt-2.gguf.out").read_text().splitlines()
     assert len(texts) == len(lines) == 46
     write_jsonl("cases.jsonl", [{"text": text} for text in texts])
-    tool.run("prepare cases.jsonl -o out")
+    tool.run("prepare cases.jsonl -o out --val-tokens 0")
     assert read_shards("out") == [int(token) for line in lines if line.strip() for token in (50256, *line.split())]

@@ -34,7 +34,7 @@ def npy(array):
 def test_the_ids_are_kept(tool, name, contents, flags, monkeypatch):
     monkeypatch.setattr(token_arrays, "CHUNK_TOKENS", 64)
     Path(name).write_bytes(contents)
-    tool.run(f"{PREPARE} {name} {flags}")
+    tool.run(f"{PREPARE} {name} {flags} --val-tokens 0")
     assert read_shards("out") == IDS.tolist()
 
 

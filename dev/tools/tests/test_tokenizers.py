@@ -84,6 +84,17 @@ def test_text_without_spaces_is_cut_and_nothing_is_lost(tool, monkeypatch):
     assert read_shards("out") == byte_tokens(text)
 
 
+@pytest.mark.parametrize(
+    "text", ["x" + "a" * 9000, "thereking" * 1000, "日本語abc" * 2000], ids=["a", "words", "mixed"]
+)
+def test_a_cut_inside_a_word_changes_no_token(tool, spec, text, monkeypatch):
+    monkeypatch.setattr(encoder, "PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(encoder, "MAX_PIECE_CHARACTERS", 1002)
+    assert prepared(tool, spec, text) == [296, *encode_whole(spec, text)]
+    with_prefix_space(spec)
+    tool.refuses(f"prepare a.txt -o other --tokenizer {write_json('t.json', spec)}", "'a.txt' runs for 1,002 char")
+
+
 def test_the_tokenizer_file_is_llm_c_s(tool, spec):
     prepared(tool, spec)
     byte_of = {character: byte for byte, character in byte_characters().items()}
@@ -124,12 +135,12 @@ def test_a_literal_end_of_text_is_counted_and_can_be_made_real(tool, spec, monke
     monkeypatch.setattr(encoder, "MAX_PIECE_CHARACTERS", 1000)
     documents = [prose(seed, 40) for seed in range(300)]
     Path("a.txt").write_text(EOT.join(documents), "utf-8")
-    command = f"prepare a.txt -o out --tokenizer {write_json('t.json', spec)}"
+    command = f"prepare a.txt -o out --val-tokens 0 --tokenizer {write_json('t.json', spec)}"
     assert f"holds 299 {EOT}, encoded as ordinary text; --special-tokens" in tool.run(command).err
     assert tool.run(f"{command} --special-tokens").err == ""
     assert read_shards("out") == [token for text in documents for token in (296, *encode_whole(spec, text))]
-    Path("a.txt").write_text(EOT.join("日" * 2000), "utf-8")  # With no space in it, every cut is forced.
-    tool.run("prepare a.txt -o bytes --tokenizer bytes --special-tokens")
+    Path("a.txt").write_text(EOT.join("日" * 2000), "utf-8")  # With no space in it, every cut is inside a word.
+    tool.run("prepare a.txt -o bytes --tokenizer bytes --special-tokens --val-tokens 0")
     assert read_shards("bytes") == byte_tokens(*"日" * 2000)
 
 

@@ -12,8 +12,8 @@ from gpt2tool.prepare.streams import damaged, open_seekable
 
 PARQUET_ROWS_AT_ONCE = 256
 
-# Rows, the column that holds each wanted field, and the share of the file that is read so far.
-_Batches = Iterator[tuple[Any, dict[str, str], float]]
+# Rows of the wanted columns, the names of all the columns, and the share of the file that is read so far.
+_Batches = Iterator[tuple[Any, list[str], float]]
 
 
 def parquet_records(
@@ -24,8 +24,9 @@ def parquet_records(
 
         # With a buffer, pages are read as they are needed; without one, whole row groups are.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        names, rows = Fields.of(columns).columns(path, table.schema_arrow.names), 0
-        for batch in table.iter_batches(PARQUET_ROWS_AT_ONCE, columns=list(names.values()), use_threads=False):
+        names, rows = table.schema_arrow.names, 0
+        wanted = Fields.of(columns).columns(path, names)
+        for batch in table.iter_batches(PARQUET_ROWS_AT_ONCE, columns=wanted, use_threads=False):
             rows += len(batch)
             yield batch, names, rows / max(table.metadata.num_rows, 1)
 
@@ -43,10 +44,11 @@ def arrow_records(
         is_file_format, size = file.read(6) == b"ARROW1", file.seek(0, os.SEEK_END)
         file.seek(0)
         reader = pyarrow.ipc.open_file(file) if is_file_format else pyarrow.ipc.open_stream(file)
-        names = Fields.of(columns).columns(path, reader.schema.names)
+        names = reader.schema.names
+        wanted = Fields.of(columns).columns(path, names)
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader:
             for first in range(0, len(batch), PARQUET_ROWS_AT_ONCE):
-                yield batch.slice(first, PARQUET_ROWS_AT_ONCE), names, file.tell() / size
+                yield batch.slice(first, PARQUET_ROWS_AT_ONCE).select(wanted), names, file.tell() / size
 
     return _records(path, batches, progress, on_bad)
 
@@ -60,21 +62,28 @@ def _records(
     with open_seekable(path) as file:
         try:
             for batch, names, share in batches(file):
-                for values in _rows(batch.select(list(names.values()))):
+                unread, read = dict.fromkeys(names), batch.schema.names
+                for values in _rows(batch):
                     row += 1
                     if values is None:
                         on_bad(ToolError(f"'{path}' row {row} is not UTF-8; mend or remove that row"))
                     else:
-                        yield f"'{path}' row {row}", dict(zip(names, values, strict=True))
+                        yield f"'{path}' row {row}", unread | dict(zip(read, values, strict=True))
                 progress.advance(int(size * share) - reported)
                 reported = int(size * share)
         except (pyarrow.ArrowException, OSError) as error:
             raise damaged(path, error) from error
 
 
+def _values(column: Any) -> list[Any]:
+    """Widened as it is, a 32-bit 0.1 would read as 0.10000000149011612."""
+    values: list[Any] = (column.cast("string").cast("float64") if column.type == "float32" else column).to_pylist()
+    return values
+
+
 def _rows(batch: Any) -> list[tuple[Any, ...] | None]:
     """None stands for a row with a string that is not UTF-8."""
     try:
-        return list(zip(*(column.to_pylist() for column in batch.columns), strict=True))
+        return list(zip(*map(_values, batch.columns), strict=True))
     except UnicodeDecodeError:
         return [row for at in range(len(batch)) for row in _rows(batch.slice(at, 1))] if len(batch) > 1 else [None]

@@ -42,7 +42,7 @@ def csv_records(
     if not any(map(str.strip, start)) and len(start) < HEADER_SEARCH_LINES:
         return
     header = _find_header(path, start, fields, encoding)
-    columns = {wanted: header.names.index(found) for wanted, found in fields.columns(path, header.names).items()}
+    fields.columns(path, header.names)
     width = len(header.names)
     named_width = max(index for index, name in enumerate(header.names, 1) if name.strip())
     style = {**header.dialect, "strict": True, **({} if quoting else {"quoting": csv.QUOTE_NONE})}
@@ -70,7 +70,7 @@ def csv_records(
         if len(row) < named_width or any(map(str.strip, row[width:])):
             on_bad(ToolError(f"'{name}' line {line} has {len(row)} cells, and the header has {width}; {remedy}"))
         else:
-            yield f"'{name}' line {line}", {wanted: row[column] for wanted, column in columns.items()}
+            yield f"'{name}' line {line}", dict(zip(header.names, row, strict=False))
 
 
 def _find_header(path: Path, lines: list[str], fields: Fields, encoding: str) -> Header:

@@ -5,40 +5,36 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpt2tool.console import Progress
 from gpt2tool.errors import ToolError
-from gpt2tool.prepare.arrow_reader import PARQUET_ROWS_AT_ONCE as PARQUET_ROWS_AT_ONCE
-from gpt2tool.prepare.arrow_reader import parquet_records as parquet_records
 from gpt2tool.prepare.corpus_reader import CorpusReader
-from gpt2tool.prepare.json_reader import json_records as json_records
 from gpt2tool.prepare.records import Fields, joined_text
-from gpt2tool.prepare.records import Record as Record
-from gpt2tool.prepare.records import checked_text as checked_text
-from gpt2tool.prepare.streams import read_text as read_text
-from gpt2tool.prepare.streams import read_unchecked_text
+from gpt2tool.prepare.split_names import Split
+from gpt2tool.prepare.streams import read_text, read_unchecked_text
 from gpt2tool.text import NotText, checked_blocks
 
 
 class Document(NamedTuple):
     place: str
     blocks: Iterable[str]  # A long text is never in memory whole.
+    split: Split = Split.TRAIN
 
 
 class DocumentReader(CorpusReader[Document]):
-    def read(self, path: Path) -> Iterator[Document]:
+    def read(self, path: Path, split: Split | None) -> Iterator[Document]:
         if self._format_of(path) == "text":
             if not self.skip_bad or self._is_text(path):
-                yield Document(f"'{path}'", self._count_if_empty(read_text(path, self.progress, self.encoding)))
+                blocks = self._count_if_empty(read_text(path, self.progress, self.encoding))
+                yield Document(f"'{path}'", blocks, split or Split.TRAIN)
             return
-        fields = self._named_fields or ("text",)
-        for place, record in self._records(path, Fields.of(fields)):
+        fields = self.fields or ("text",)
+        for place, own_split, record in self._records(path, Fields.of(fields), split):
             try:
                 text = joined_text(place, record, fields)
             except ToolError as error:
                 self._on_bad(error)
                 continue
             if text:
-                yield Document(place, [text])
+                yield Document(place, [text], own_split)
             else:
                 self.empty_documents += 1
 
@@ -59,9 +55,3 @@ class DocumentReader(CorpusReader[Document]):
             yield from blocks
         else:
             self.empty_documents += 1
-
-
-def read_documents(
-    path: Path, progress: Progress, file_format: str | None = None, field: str = "text", encoding: str = "utf-8"
-) -> Iterator[Document]:
-    return DocumentReader(progress, file_format, field, encoding).read(path)

@@ -5,15 +5,19 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from gpt2tool.batching import batched
+from gpt2tool.chat import ASCII_SPACE
 from gpt2tool.errors import ToolError
 from gpt2tool.formats.model_file import MAX_MODEL_VOCABULARY
 from gpt2tool.formats.shard_file import Tokens, id_type
 from gpt2tool.prepare.documents import Document
+from gpt2tool.prepare.holdout import Part
+from gpt2tool.prepare.split_names import Split
 from gpt2tool.tokenizer.bpe import Tokenizer
 
 PIECE_CHARACTERS = 1 << 14  # What one core takes at a time.
@@ -26,10 +30,14 @@ BATCHES_IN_FLIGHT = 2  # While the cores encode one batch, Python collects the o
 WORD_END = re.compile(r"(?<=\S)[ \n]")
 PROBE_CHARACTERS = 64
 PROBES_PER_PIECE = 32
+LOOKAHEAD_CHARACTERS = 1 << 12  # What follows a cut inside a word is encoded with it, to test the cut.
+MOST_COMPOSED_CHARACTERS = 4  # Unicode composes at most so many characters into one.
+_WHITE_SPACE = ASCII_SPACE.encode()
 
 
 class Piece(NamedTuple):
     text: str
+    split: Split
     opens_document: bool
 
 
@@ -46,6 +54,7 @@ class Encoder:
         """With `special_tokens`, a special token's name in a text becomes that token."""
         check_vocabulary(tokenizer)
         self.tokenizer = tokenizer
+        self.opener: Tokens = np.array([tokenizer.end_of_text], id_type(tokenizer.size))
         self.special_names_seen: Counter[str] = Counter()
         self._special_name = re.compile("|".join(map(re.escape, sorted(tokenizer.special_names, key=len)[::-1])))
         self._encode_batch = tokenizer.compile(special_tokens)
@@ -68,41 +77,72 @@ class Encoder:
         if names := self._special_name.findall(text):
             self.special_names_seen.update(names)
 
+    def fewest_tokens(self, characters: int) -> int:
+        """What a text of this length takes at the least, known without encoding it."""
+        return -(-characters // self._longest_token)
+
     def stream(self, documents: Iterable[Document]) -> Iterator[Tokens]:
         """Each document as the end-of-text token and then its text. Empty ones are left out."""
-        pending: deque[Future[Tokens]] = deque()
+        for batch in self._batches(documents):
+            yield np.concatenate([tokens for _, tokens in batch])
+
+    def parts(self, documents: Iterable[Document]) -> Iterator[Part]:
+        """The same tokens, with the text that they stand for, so that a split does not depend on the tokenizer.
+
+        White space is no part of that text: a file's last line end does not make it another document.
+        """
+        name, end_of_text = self.tokenizer.end_of_text_name, self.tokenizer.end_of_text
+        for piece, tokens in itertools.chain.from_iterable(self._batches(documents)):
+            texts, runs = [piece.text], [tokens]
+            if self._special_tokens and name in piece.text:  # Each end-of-text token in it opens another document.
+                starts = np.flatnonzero(tokens == end_of_text)[int(piece.opens_document) :]
+                texts, runs = piece.text.split(name), np.split(tokens, starts)
+            for index, run in enumerate(runs):
+                content = texts[index].encode().translate(None, _WHITE_SPACE)
+                yield Part(piece.split if index or piece.opens_document else None, run, content)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        """In characters of text. A byte-level token's name has a character for each of its bytes."""
+        composed = MOST_COMPOSED_CHARACTERS if self.tokenizer.spec.get("normalizer") else 1
+        return max(map(len, self.tokenizer.ids)) * composed
+
+    def _batches(self, documents: Iterable[Document]) -> Iterator[list[tuple[Piece, Tokens]]]:
+        pending: deque[Future[list[tuple[Piece, Tokens]]]] = deque()
         with ThreadPoolExecutor(BATCHES_IN_FLIGHT) as pool:
             pieces = itertools.chain.from_iterable(map(self._pieces, documents))
             for batch in batched(pieces, lambda piece: len(piece.text), BATCH_CHARACTERS, BATCH_PIECES):
                 for piece in batch:
-                    self.count_special_names(piece.text)
+                    if piece.split is not Split.TEST:
+                        self.count_special_names(piece.text)
                 pending.append(pool.submit(self._tokens_of, batch))
                 if len(pending) > BATCHES_IN_FLIGHT:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
 
-    def _tokens_of(self, batch: list[Piece]) -> Tokens:
-        opener = np.array([self.tokenizer.end_of_text], id_type(self.tokenizer.size))
-        parts = []
-        for piece, ids in zip(batch, self._encode_batch([piece.text for piece in batch]), strict=True):
-            if piece.opens_document:
-                parts.append(opener)
-            parts.append(ids)
-        return np.concatenate(parts, dtype=opener.dtype, casting="unsafe")
+    def _tokens_of(self, batch: list[Piece]) -> list[tuple[Piece, Tokens]]:
+        dtype, encoded = self.opener.dtype, self._encode_batch([piece.text for piece in batch])
+        return [
+            (
+                piece,
+                np.concatenate([self.opener, ids] if piece.opens_document else [ids], dtype=dtype, casting="unsafe"),
+            )
+            for piece, ids in zip(batch, encoded, strict=True)
+        ]
 
     def _pieces(self, document: Document) -> Iterator[Piece]:
         text, start, first = "", 0, True
         for block in document.blocks:
             self.check_encodable(document.place, block)
             text, start = text[start:] + block, 0
-            while (cut := self._next_cut(text, start)) is not None:
-                yield Piece(text[start:cut], first)
+            while (cut := self._next_cut(document.place, text, start)) is not None:
+                yield Piece(text[start:cut], document.split, first)
                 start, first = cut, False
         if start < len(text):
-            yield Piece(text[start:], first)
+            yield Piece(text[start:], document.split, first)
 
-    def _next_cut(self, text: str, start: int) -> int | None:
+    def _next_cut(self, place: str, text: str, start: int) -> int | None:
         """A place where cutting changes no token. Each is tested, because tokenizers split words in different ways."""
         if len(text) - start <= PIECE_CHARACTERS:
             return None
@@ -114,10 +154,19 @@ class Encoder:
             (before,), (after,), (whole,) = (self.encode([part]) for part in (left, right, left + right))
             if before + after == whole:
                 return cut
-        if len(text) <= limit + PROBE_CHARACTERS:
+        if len(text) <= limit + LOOKAHEAD_CHARACTERS:
             return None
-        # A cut that is forced must at least leave a special token whole.
-        names = self._special_name.finditer(text, limit - PROBE_CHARACTERS, limit + PROBE_CHARACTERS)
-        return next(
-            (name.start() for name in names if self._special_tokens and name.start() < limit < name.end()), limit
+        return start + self._cut_inside_a_word(place, text[start : limit + LOOKAHEAD_CHARACTERS])
+
+    def _cut_inside_a_word(self, place: str, text: str) -> int:
+        """Here a token can depend on where the word began, so the test takes the whole piece."""
+        (whole,) = self.encode([text])
+        last = MAX_PIECE_CHARACTERS
+        for cut in range(last, max(last - 2 * self._longest_token, 0), -1):
+            (after,) = self.encode([text[cut:]])
+            if whole[-len(after) :] == after and self.encode([text[:cut]]) == [whole[: -len(after)]]:
+                return cut
+        raise ToolError(
+            f"{place} runs for {MAX_PIECE_CHARACTERS:,} characters without a place where '{self.tokenizer.origin}' "
+            "lets it be cut into pieces; break it into shorter documents"
         )

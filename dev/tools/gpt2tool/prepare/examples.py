@@ -1,8 +1,6 @@
 """Instruction records to examples: their tokens, with the targets marked."""
 
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +9,47 @@ from gpt2tool.console import notice
 from gpt2tool.errors import ToolError
 from gpt2tool.formats.masked_shard_file import TARGET, Words
 from gpt2tool.prepare.encoder import BATCH_CHARACTERS, BATCH_PIECES, Encoder
+from gpt2tool.prepare.holdout import Part
 from gpt2tool.prepare.instructions import Instruction
+from gpt2tool.prepare.split_names import Split
+
+MEASURED_CHARACTERS = 1 << 16  # A record this short is always encoded, to tell the user which --seq-len it needs.
 
 
-class Example(NamedTuple):
-    file: Path
-    place: str
-    words: Words
+def examples_that_fit(instructions: Iterable[Instruction], encoder: Encoder, seq_len: int) -> Iterator[Part]:
+    """A record that is cut would teach the model to stop in mid-sentence, or never to stop, so it is left out."""
+    count, too_long, longest = 0, 0, (0, "", "")
+    for instruction, words in _encoded(instructions, encoder, seq_len + 1):
+        length = encoder.fewest_tokens(_characters(instruction)) if words is None else len(words)
+        if words is not None and length <= seq_len + 1:
+            yield Part(instruction.split, words, _content(instruction))
+        elif instruction.split is not Split.TEST:
+            too_long += 1
+            if length > longest[0]:
+                longest = length, instruction.place, " or more" * (words is None)
+        count += instruction.split is not Split.TEST
+    if too_long:
+        cause = (
+            f"more than the {seq_len + 1:,} tokens of a row at --seq-len {seq_len}; the longest is {longest[1]}, which "
+            f"needs --seq-len {longest[0] - 1}{longest[2]}"
+        )
+        if too_long == count:
+            raise ToolError(f"all {count:,} record(s) have {cause}")
+        notice(f"left out {too_long:,} of {count:,} record(s) as too long, with {cause}")
 
 
-def encode_examples(instructions: Iterable[Instruction], encoder: Encoder) -> Iterator[Example]:
+def _encoded(
+    instructions: Iterable[Instruction], encoder: Encoder, width: int
+) -> Iterator[tuple[Instruction, Words | None]]:
+    """A record that cannot fit is not encoded, which would take a hundred times its size in memory."""
+
+    def may_fit(instruction: Instruction) -> bool:
+        characters = _characters(instruction)
+        return characters <= MEASURED_CHARACTERS or encoder.fewest_tokens(characters) <= width
+
     for batch in batched(instructions, _characters, BATCH_CHARACTERS, BATCH_PIECES):
         texts = []
-        for _, place, exchanges, is_chat in batch:
+        for place, _, exchanges, is_chat in filter(may_fit, batch):
             for prompt, answer, _ in exchanges:
                 whole = prompt + (answer or "")
                 encoder.check_encodable(place, whole)
@@ -31,29 +57,14 @@ def encode_examples(instructions: Iterable[Instruction], encoder: Encoder) -> It
                 # transformers encodes a chat's exchange in one piece. A bare prompt is encoded alone, as it will be
                 # when the model is asked to complete it.
                 texts += [prompt, whole if is_chat else answer or ""]
-        encoded = iter(encoder.encode(texts))
+        encoded = iter(encoder.encode(texts) if texts else [])
         for instruction in batch:
-            yield Example(instruction.file, instruction.place, _words(instruction, encoded, encoder))
+            yield instruction, _words(instruction, encoded, encoder) if may_fit(instruction) else None
 
 
-def that_fit(examples: Iterable[Example], seq_len: int) -> Iterator[Example]:
-    """A record that is cut would teach the model to stop in mid-sentence, or never to stop, so it is left out."""
-    count, too_long, longest, place = 0, 0, 0, ""
-    for example in examples:
-        count += 1
-        if len(example.words) <= seq_len + 1:
-            yield example
-        else:
-            too_long += 1
-            longest, place = max((longest, place), (len(example.words), example.place), key=lambda pair: pair[0])
-    if too_long:
-        cause = (
-            f"more than the {seq_len + 1:,} tokens of a row at --seq-len {seq_len}; the longest is {place}, which "
-            f"needs --seq-len {longest - 1}"
-        )
-        if too_long == count:
-            raise ToolError(f"all {count:,} record(s) have {cause}")
-        notice(f"left out {too_long:,} of {count:,} record(s) as too long, with {cause}")
+def _content(instruction: Instruction) -> bytes:
+    """Records are equal if the model sees the same text, whatever their forms and their targets."""
+    return "\0".join(prompt + (answer or "") for prompt, answer, _ in instruction.exchanges).encode()
 
 
 def _characters(instruction: Instruction) -> int:

@@ -4,17 +4,14 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpt2tool.console import notice
 from gpt2tool.errors import ToolError
 from gpt2tool.json_file import read_json_object
-
-# Other programs import these from here.
-from gpt2tool.prepare.streams import GZIP_MAGIC as GZIP_MAGIC
-from gpt2tool.prepare.streams import ZSTD_MAGICS as ZSTD_MAGICS
-from gpt2tool.prepare.streams import damaged as damaged
-from gpt2tool.prepare.streams import open_bytes as open_bytes
+from gpt2tool.prepare.split_names import SPELLINGS, Split, splits_of
+from gpt2tool.prepare.streams import damaged
 
 COMPRESSION_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".lz4")
 FORMATS = {
@@ -26,8 +23,19 @@ FORMATS = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     ".npy": "npy",
 }
-NANOGPT_FILES = ("train.bin", "val.bin")
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Sources:
+    splits: dict[Path, Split]  # Every file, in the order in which they are read.
+    named: set[Path]  # What the user typed. The other files only lay in a folder.
+    has_splits: bool  # False if no name or field is to hold anything out.
+
+    @classmethod
+    def of(cls, files: list[Path], inputs: list[Path], ignore_split_names: bool) -> "Sources":
+        splits = None if ignore_split_names else splits_of(files, inputs)
+        return cls(splits or dict.fromkeys(files, Split.TRAIN), set(inputs), has_splits=splits is not None)
 
 
 def suffix_of(path: Path) -> str:
@@ -72,12 +80,16 @@ def _files_below(folder: Path, include: list[str], own_outputs: Callable[[Path],
 
 def _corpus_among(paths: list[Path]) -> list[Path]:
     """A folder's documents, or else its arrays of token ids. A README beside a data set is no part of it."""
-    arrays = [path for path in paths if format_of(path) == "npy" or path.name in NANOGPT_FILES]
+    arrays = [path for path in paths if format_of(path) == "npy" or _is_nanogpts(path)]
     documents = [path for path in paths if format_of(path) not in (None, "npy")]
     data = [path for path in documents if not _ABOUT_THE_DATA.fullmatch(path.name)]
     if arrays and not data:
         return arrays
     return data if data and all(format_of(path) != "text" for path in data) else documents
+
+
+def _is_nanogpts(path: Path) -> bool:
+    return path.suffix == ".bin" and path.stem in SPELLINGS
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -92,10 +104,6 @@ def _walk(folder: Path) -> Iterator[Path]:
         ]
         if "dataset_dict.json" in names:
             names.remove("dataset_dict.json")
-            if len(folders) > 1:
-                notice(
-                    f"reading every split of '{parent}' ({', '.join(sorted(folders))}); name a split's folder for one"
-                )
         yield from _saved_dataset(Path(parent), names) or (Path(parent, name) for name in names if name[0] != ".")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from gpt2tool import text
 from gpt2tool.console import Progress
 from gpt2tool.errors import ToolError
-from gpt2tool.prepare.records import OnBadRecord, Record, stop
+from gpt2tool.prepare.records import Number, OnBadRecord, Record, is_blank, stop
 from gpt2tool.prepare.streams import read_unchecked_text
 from gpt2tool.text import NotText, check_text, checked_blocks, numbered_lines
 
@@ -18,6 +18,8 @@ _START_CHARACTERS = 1 << 12
 _ARRAY_START = re.compile(r'\s*\[\s*([\[\]{"]|null|-?\d+\s*[,\]])')
 _INDENTED_START = re.compile(r"\s*\{[ \t]*\n")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+# ijson would stream an array too, but it refuses the NaN that pandas writes, and turns a broken character into "?".
+_DECODER = json.JSONDecoder(parse_float=Number)
 
 
 def json_records(
@@ -33,7 +35,13 @@ def json_records(
         return
     scanner = _Scanner(path, checked_blocks(str(path), blocks, encoding))
     for number, value in enumerate(scanner.elements() if scanner.peek() == "[" else scanner.values(), 1):
-        yield f"'{path}' record {number}", value if isinstance(value, dict) else {field: value}
+        place = f"'{path}' record {number}"
+        if isinstance(value, dict):
+            yield place, value
+        elif isinstance(value, str) or is_blank(value):
+            yield place, {field: value}
+        else:
+            on_bad(ToolError(f"{place} is {value!r:.60}, not an object or a string; mend or remove that record"))
 
 
 def _line_records(path: Path, blocks: Iterator[str], encoding: str, on_bad: OnBadRecord) -> Iterator[Record]:
@@ -45,7 +53,7 @@ def _line_records(path: Path, blocks: Iterator[str], encoding: str, on_bad: OnBa
         place = f"'{name}' line {number}"
         try:
             check_text(name, line, number, encoding)
-            record = json.loads(line) if line.startswith("{") else None
+            record = _DECODER.decode(line) if line.startswith("{") else None
         except NotText as error:
             on_bad(error)
         except (ValueError, RecursionError) as error:
@@ -63,7 +71,7 @@ class _Scanner:
     """Decodes one JSON value at a time from blocks of text."""
 
     def __init__(self, path: Path, blocks: Iterator[str]) -> None:
-        self._path, self._blocks, self._decoder = path, blocks, json.JSONDecoder()
+        self._path, self._blocks = path, blocks
         self._buffer, self._position, self._first_line = "", 0, 1
 
     def peek(self) -> str:
@@ -95,7 +103,7 @@ class _Scanner:
         # A value that fails, or that ends with the buffer, may go on in the next block.
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._buffer, self._position)
+                value, end = _DECODER.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
                 too_long = len(self._buffer) - self._position > text.MAX_LINE_CHARACTERS
                 limit = f", or a record passes the limit of {text.MAX_LINE_CHARACTERS:,} characters" * too_long

@@ -1,7 +1,9 @@
 """What the readers of JSON, CSV, Parquet and Arrow have in common."""
 
+import math
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +18,16 @@ Record = tuple[str, JsonObject]  # Its place, for messages, and its fields.
 
 # A reader calls this for a record that it cannot read, and goes on with the next record if the call returns.
 OnBadRecord = Callable[[ToolError], None]
+
+
+class Number(float):
+    """A JSON number that prints as it was written, so that an answer of 1.50 does not become 1.5."""
+
+    def __init__(self, written: str) -> None:
+        self._written = written
+
+    def __repr__(self) -> str:
+        return self._written
 
 
 class NotACorpus(ToolError):
@@ -43,7 +55,7 @@ class Fields:
 
     @cached_property
     def required(self) -> list[str]:
-        return [field for form in self.forms for field in form]
+        return list(dict.fromkeys(field for form in self.forms for field in form))
 
     def find(self, names: Collection[str]) -> dict[str, str]:
         """Each field that is there, and how it is spelled."""
@@ -53,11 +65,12 @@ class Fields:
     def are_complete(self, found: Container[str]) -> bool:
         return any(all(field in found for field in form) for form in self.forms)
 
-    def columns(self, path: Path, names: list[str]) -> dict[str, str]:
+    def columns(self, path: Path, names: list[str]) -> list[str]:
+        """The columns to read of a table, which must have a form."""
         found = self.find(names)
         if not self.are_complete(found):
             raise self.lacking(f"'{path}'", "column", names)
-        return {field: find_column(path, field, names) for field in found}
+        return list(dict.fromkeys(find_column(path, field, names) for field in found))
 
     def missing(self, names: Collection[str]) -> str:
         """For a message: what the nearest form lacks, or all the forms if none is near."""
@@ -101,7 +114,20 @@ def checked_text(place: str, field: str, value: Any) -> str:
     return value
 
 
+def is_blank(value: Any) -> bool:
+    """pandas writes a blank as NaN."""
+    return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(place: str, field: str, value: Any) -> str:
+    """A number or a truth value reads as JSON writes it, and as it would in a CSV file."""
+    if is_blank(value):
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | Decimal) else checked_text(place, field, value)
+
+
 def joined_text(place: str, record: JsonObject, fields: Iterable[str]) -> str:
-    """The fields that are neither absent, null nor empty, with a blank line between them."""
-    filled = (field for field in fields if record.get(field) not in (None, ""))
-    return FIELD_SEPARATOR.join(checked_text(place, field, record[field]) for field in filled)
+    """The fields that are neither absent nor blank, with a blank line between them."""
+    return FIELD_SEPARATOR.join(filter(None, (as_text(place, field, record.get(field)) for field in fields)))

@@ -1,16 +1,13 @@
 """Splits a stream of tokens into a validation shard and training shards."""
 
 import glob
-import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpt2tool.errors import ToolError
 from gpt2tool.formats.shard_file import Tokens, append_to_shard
-
-MAX_DEFAULT_VAL_TOKENS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -31,11 +28,8 @@ class ShardSet:
         """Index 0 is the validation shard."""
         return f"{self.name}_{'train' if index else 'val'}{f'_{index:06d}' if self.shard_tokens else ''}.bin"
 
-    def write(self, folder: Path, chunks: Iterable[Tokens], val_tokens: int | None) -> None:
-        """The first `val_tokens` go to validation. None means a tenth of all, up to MAX_DEFAULT_VAL_TOKENS."""
-        chunks = iter(chunks)
-        if val_tokens is None:
-            chunks, val_tokens = _with_default_split(chunks)
+    def write(self, folder: Path, chunks: Iterable[Tokens], val_tokens: int) -> None:
+        """The first `val_tokens` go to validation."""
         index, room, total = 0, val_tokens, 0
         for chunk in chunks:
             total += len(chunk)
@@ -52,14 +46,3 @@ class ShardSet:
                 f"the input has {total:,} tokens, and validation takes the first {val_tokens:,}, which leaves none "
                 "to train on; lower --val-tokens, or use more text"
             )
-
-
-def _with_default_split(chunks: Iterator[Tokens]) -> tuple[Iterator[Tokens], int]:
-    """The same chunks, and a tenth of their tokens. It reads ahead only until that tenth reaches its limit."""
-    head, count = [], 0
-    for chunk in chunks:
-        head.append(chunk)
-        count += len(chunk)
-        if count >= 10 * MAX_DEFAULT_VAL_TOKENS:
-            break
-    return itertools.chain(head, chunks), min(count // 10, MAX_DEFAULT_VAL_TOKENS)

@@ -1,25 +1,20 @@
 """The bytes or the text of an input file, decompressed."""
 
-import bz2
-import gzip
 import io
-import lzma
-import re
 import shutil
 import tempfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+from xopen import xopen
 
 from gpt2tool.console import Progress
 from gpt2tool.errors import ToolError, first_line
 from gpt2tool.formats.header import magic_of
 from gpt2tool.text import NotText, checked_blocks, decoded_blocks
 
-GZIP_MAGIC = b"\x1f\x8b"
-ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd opens with a frame that decoders skip.
 ZIP_MAGIC = b"PK\x03\x04"
 
 # How binary files begin, what they are, and how to read them.
@@ -28,83 +23,67 @@ _NOT_TEXT = {
     b"ARROW1\0": ("Arrow", "add --format arrow"),
     b"\xff\xff\xff\xff": ("Arrow", "add --format arrow"),
     b"\x93NUMPY": ("a NumPy array", "add --format npy"),
+    b"\x04\x22\x4d\x18": ("compressed with LZ4", "give it the suffix .lz4, or unpack it"),
     ZIP_MAGIC: ("a zip archive or a spreadsheet", "unpack it, or save the sheet as CSV"),
 }
 
 
-class _CountingReader(io.RawIOBase):
+class _Reader(io.RawIOBase):
     """Reports how many bytes it reads. It fills each read, even from a pipe, so a peek sees a whole magic number."""
 
-    def __init__(self, source: Any, report: Callable[[int], None] = lambda count: None) -> None:
-        self._source, self._report = source, report
+    def __init__(self, path: Path, source: Any, report: Callable[[int], None] = lambda count: None) -> None:
+        self._path, self._source, self._report = path, source, report
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        block = self._source.read(len(buffer))
+        try:
+            block = self._source.read(len(buffer))
+        except ToolError:
+            raise
+        except Exception as error:  # Each decompressor has exceptions of its own.
+            raise damaged(self._path, error) from error
         buffer[: len(block)] = block
         self._report(len(block))
         return len(block)
 
 
-def _arrow_decompressor(codec: str) -> Callable[[Any], Any]:
-    import pyarrow
+def _decompressed(path: Path, stream: IO[bytes]) -> Any:
+    """xopen goes by the first bytes. It knows neither LZ4's nor pzstd's, so for those the suffix decides."""
+    suffix = path.suffix.lower()
+    if suffix == ".lz4":
+        import pyarrow
 
-    return lambda stream: pyarrow.CompressedInputStream(stream, codec)
-
-
-def _decompressor(start: bytes) -> Callable[[Any], Any] | None:
-    if start.startswith(GZIP_MAGIC):
-        return gzip.open
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", start):
-        return bz2.open
-    if start.startswith(b"\xfd7zXZ\0"):
-        return lzma.open
-    if start.startswith(ZSTD_MAGICS):
-        return _arrow_decompressor("zstd")
-    if start.startswith(b"\x04\x22\x4d\x18"):
-        return _arrow_decompressor("lz4")
-    return None
+        return pyarrow.CompressedInputStream(stream, "lz4")
+    return xopen(stream, "rb", threads=0, format="zst" if suffix in (".zst", ".zstd") else None)
 
 
 @contextmanager
 def open_bytes(
     path: Path, report: Callable[[int], None], decompress: bool = True
 ) -> Iterator["io.BufferedReader[io.RawIOBase]"]:
-    """Decompresses by the file's first bytes, whatever its name. `report` gets the sizes of the reads from disk."""
-
-    def buffered(raw: io.RawIOBase) -> "io.BufferedReader[io.RawIOBase]":
-        return io.BufferedReader(raw, 1 << 16)
-
+    """`report` gets the sizes of the reads from disk."""
     with path.open("rb") as file:
-        stream = buffered(_CountingReader(file, report))
-        if decompress and (decompressor := _decompressor(stream.peek(10))):
-            stream = buffered(_CountingReader(decompressor(stream)))
-        try:
-            yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise damaged(path, error) from error
+        stream: io.BufferedReader[io.RawIOBase] = io.BufferedReader(_Reader(path, file, report), 1 << 16)
+        yield io.BufferedReader(_Reader(path, _decompressed(path, stream)), 1 << 16) if decompress else stream
 
 
 @contextmanager
 def open_seekable(path: Path) -> Iterator[IO[bytes]]:
     """For formats whose index comes last. A pipe or a compressed file is first copied to a temporary file."""
-    if path.is_file():
-        with path.open("rb") as file:
-            if not _decompressor(file.peek(10)):
-                yield file
-                return
-    with tempfile.TemporaryFile() as copy:
-        with open_bytes(path, lambda count: None) as stream:
+    with path.open("rb") as file:
+        stream = _decompressed(path, file)
+        if stream is file and file.seekable():
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
             try:
-                shutil.copyfileobj(stream, copy)
+                shutil.copyfileobj(_Reader(path, stream), copy)
             except OSError as error:
-                if error.errno is None:  # It comes from the decompressor.
-                    raise
                 raise ToolError(f"cannot unpack '{path}' ({error.strerror}); set TMPDIR to a larger disk") from error
-        copy.seek(0)
-        yield copy
+            copy.seek(0)
+            yield copy
 
 
 def read_unchecked_text(path: Path, report: Callable[[int], None], encoding: str) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ import numpy as np
 from gpt2tool.errors import ToolError, first_line
 from gpt2tool.formats.header import magic_of
 from gpt2tool.formats.shard_file import Tokens, id_type
+from gpt2tool.prepare.holdout import Part
 from gpt2tool.prepare.inputs import COMPRESSION_SUFFIXES, format_of, suffix_of
+from gpt2tool.prepare.split_names import Split
 from gpt2tool.prepare.streams import ZIP_MAGIC, open_bytes, read_unchecked_text
 from gpt2tool.text import NotText, check_text
 
 ARRAY_FORMATS = ("npy", "uint16", "uint32")
 CHUNK_TOKENS = 1 << 20
-_VALIDATION_NAME = re.compile(r"(^|[^a-z])val(id|idation)?([^a-z]|$)", re.IGNORECASE)
 
 
 def holds_token_ids(path: Path, file_format: str | None, encoding: str) -> bool:
@@ -32,8 +32,15 @@ def holds_token_ids(path: Path, file_format: str | None, encoding: str) -> bool:
     return False
 
 
-def is_validation(path: Path) -> bool:
-    return bool(_VALIDATION_NAME.search(path.name))
+def document_parts(chunks: Iterator[Tokens], split: Split, end_of_text: int | None) -> Iterator[Part]:
+    """A document starts with the file, and with each end-of-text token."""
+    for index, chunk in enumerate(chunks):
+        starts = [] if end_of_text is None else np.flatnonzero(chunk == end_of_text).tolist()
+        before, *documents = np.split(chunk, starts)
+        if len(before):
+            yield Part(None if index else split, before, before.tobytes())
+        for tokens in documents:
+            yield Part(split, tokens, tokens[1:].tobytes())
 
 
 def read_token_ids(

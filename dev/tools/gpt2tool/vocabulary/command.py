@@ -6,7 +6,8 @@ from pathlib import Path
 from gpt2tool.console import notice, progress_of
 from gpt2tool.errors import ToolError, UsageError
 from gpt2tool.prepare.documents import DocumentReader
-from gpt2tool.prepare.inputs import list_files, total_bytes
+from gpt2tool.prepare.inputs import Sources, list_files, total_bytes
+from gpt2tool.prepare.split_names import OVERRIDE, Split
 from gpt2tool.prepare.token_arrays import holds_token_ids
 from gpt2tool.staging import staged
 from gpt2tool.tokenizer.gpt2_rules import END_OF_TEXT
@@ -27,11 +28,18 @@ def run(args: Namespace) -> None:
     for file in files:
         if holds_token_ids(file, args.format, args.encoding or "utf-8"):
             raise ToolError(f"'{file}' holds token ids, not text; give the text that they were made from")
+    sources = Sources.of(files, inputs, bool(args.ignore_split_names))
     with staged(output.parent) as stage:
         with progress_of("sampling", total_bytes(files)) as progress:
-            documents = DocumentReader.from_flags(args, progress).read_all(files, set(inputs))
+            reader = DocumentReader.from_flags(args, progress)
+            documents = (document for document in reader.read_all(sources) if document.split is Split.TRAIN)
             leave_out = END_OF_TEXT if args.special_tokens else None
             sample = draw_sample(documents, args.sample_mib << 20, args.seed, leave_out)
+        if held_out := dict.fromkeys(reader.files_in[Split.VALIDATION] + reader.files_in[Split.TEST]):
+            examples = ", ".join(f"'{file}'" for file in list(held_out)[:5])
+            notice(
+                f"left out the validation and test splits, in {len(held_out)} file(s) such as {examples}; {OVERRIDE}"
+            )
         if sample.size == 0:
             raise ToolError("the input holds no text; check that its files and records are not empty")
         is_whole = sample.size == sample.corpus_size
