@@ -102,6 +102,7 @@ struct ModelTest : OpTest {
         for (int64_t first = 0; first < tokens; first += each) {
             std::copy_n(&whole.inputs[first], each, part.inputs.begin());
             std::copy_n(&whole.targets[first], each, part.targets.begin());
+            std::copy_n(&whole.positions[first], each, part.positions.begin());
             dropout.first_row = first;
             gpt2_backward(model, gpt2_forward(model, part, true, dropout), part, 1 / float(tokens),
                           {RoundingKey().with(first), first == 0, first + each == tokens});
@@ -170,6 +171,29 @@ TEST_F(ModelTest, SkippingTheRowsWithoutATargetChangesNothing) {
         EXPECT_NEAR(skipping.loss, all_rows.loss, kRounding * all_rows.loss);
         EXPECT_LT(relative_error(skipping.grads, all_rows.grads), kRounding);
     }
+}
+
+// The gradients of a whole sequence come first, so that any which the shorter documents fail to overwrite would show.
+TEST_F(ModelTest, PackedDocumentsHaveTheLossAndGradientThatTheyHaveAlone) {
+    constexpr int64_t T = 70;
+    const ParameterLayout layout = gpt2_layout({2, 16, 2, T, 11, 11});
+    const std::vector<int64_t> lengths{5, 1, 40, 24};
+    Batch packed = random_batch(1, T, 11), alone(int64_t(lengths.size()), T);
+    const auto model = lively_model(layout, {1, T, Recompute::Blocks, {}});
+    gradient(*model, packed);
+    for (int64_t row = 0, n = 0; row < alone.B; row++) {
+        for (int32_t t = 0; t < lengths[row]; t++, n++) {
+            packed.positions[n] = t;
+            alone.inputs[row * T + t] = packed.inputs[n];
+            alone.targets[row * T + t] = packed.targets[n];
+        }
+    }
+    const Result got = gradient(*model, packed);
+    Result want = gradient(*model, alone);
+    for (double& grad : want.grads) grad *= double(alone.B);
+    EXPECT_NEAR(got.loss, want.loss * double(alone.B), kRounding * got.loss);
+    EXPECT_LT(relative_error(got.grads, want.grads), 2 * kRounding);
+    EXPECT_NEAR(mean(gpt2_losses(*model, packed)), got.loss, 1e-6);
 }
 
 // This one needs no reference model, so it still holds after the model is changed (docs/changing-the-model.md). It

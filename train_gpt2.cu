@@ -17,6 +17,7 @@
 #include "llmc/base/parallel.h"
 #include "llmc/cli/commands.h"
 #include "llmc/data/target_rows.h"
+#include "llmc/model/documents.h"
 #include "llmc/random/jump_ahead.h"
 #include "llmc/random/normal.h"
 #include "llmc/train/session.h"
@@ -147,6 +148,8 @@ constexpr int64_t kHeadRows = 16384;
 struct Activations {
     Tensor<int32_t, 2> inputs;  // (B, T)
     Span<int32_t> targets;      // (N): the token that follows each input
+    Span<int32_t> document_table;
+    Documents documents;  // where a sequence holds several, each is computed as if it were alone
     std::vector<BlockActivations> blocks;
     NormActivations lnf;
     Out<2> logits;       // (at most kHeadRows, Vp)
@@ -175,6 +178,7 @@ Activations gpt2_activations(Arena& arena, const ParameterLayout& layout, int64_
     Activations acts;
     acts.inputs = arena.take<int32_t>(B, T);
     acts.targets = arena.take<int32_t>(N);
+    acts.document_table = arena.take<int32_t>(document_table_size(N));
     acts.lnf = {rows(C), rows(C), mean_and_rstd()};
     acts.logits = arena.take<floatX>(std::min(N, kHeadRows), layout.tensors()[0].rows);  // a column for each row of wte
     acts.losses = arena.take<float>(N);
@@ -290,7 +294,8 @@ void gpt2_forward(GPT2& model, const Activations& acts) {
     const ProfiledRange range("forward");
     Ops& ops = model.ops;
     const Parameters<In>& w = model.weights;
-    ops.embed(acts.blocks[0].ln1.x, acts.inputs, w.wte, w.wpe, acts.position);
+    ops.embed(acts.blocks[0].ln1.x, acts.inputs, w.wte, w.wpe,
+              acts.position ? acts.position : acts.documents.positions);
     ops.dropout(acts.blocks[0].ln1.x, acts.blocks[0].ln1.x, acts.embedding_dropout);
     ops.layernorm(acts.blocks[0].ln1, w.blocks[0].ln1);
     for (int64_t l = 0; l < model.config.L; l++) {
@@ -311,7 +316,9 @@ Activations gpt2_forward(GPT2& model, const Batch& batch, bool training = false,
                                         training && model.shape.fp8 != Fp8::Off);
     int64_t place = 0;  // each gets masks of its own
     acts.embedding_dropout = dropout.at(place++);
+    acts.documents = upload_documents(model.device, acts.document_table, batch);
     for (BlockActivations& a : acts.blocks) {
+        a.attention.documents = acts.documents;
         a.attention_dropout = dropout.at(place++);
         a.mlp_dropout = dropout.at(place++);
     }
@@ -448,7 +455,8 @@ void gpt2_backward(GPT2& model, const Activations& acts, const Batch& batch, flo
         model.gradients->finished(l);  // they can be sent to the other ranks while the next layer computes
     }
     ops.dropout(acts.dstream, acts.dstream, acts.embedding_dropout);
-    ops.embed_backward(dw.wte.part(part), dw.wpe, acts.dstream, batch.input_rows());
+    ops.embed_backward(dw.wte.part(part), dw.wpe, acts.dstream, batch.input_rows(),
+                       acts.documents ? batch.positions.data() : nullptr);
     model.gradients->finished(Gradients::kEverything);
 }
 

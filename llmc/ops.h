@@ -85,10 +85,20 @@ struct NormActivations {
 };
 constexpr float kNormEpsilon = 1e-5F;
 
+// The documents of a packed batch, which has several to a sequence. It converts to false if each sequence is one.
+struct Documents {
+    const int32_t* positions = nullptr;  // (N): each token's place in its document
+    const int32_t* starts = nullptr;     // (count + 1): each document's first row, and then N
+    int64_t count = 0, longest = 0;
+
+    explicit operator bool() const { return positions != nullptr; }
+};
+
 struct AttentionActivations {
     Out<2> qkv;            // (N, 3C): Q, K and V, each as H consecutive heads
     OperandOut y;          // (N, C)
-    Tensor<float, 3> lse;  // (B, H, T): the log of each softmax's denominator
+    Tensor<float, 3> lse;  // (B, H, T): the log of each softmax's denominator. With documents it is (B, T, H)
+    Documents documents{};
 
     // For generating one token (N is 1): qkv is copied to row *position of the cache, and attends to the rows up to
     // that one. lse is not written. The position lies on the device, so that one recording serves every token.
@@ -187,13 +197,13 @@ public:
     // call for one `result` must queue the same ops on the same memory and nothing else, and be safe to run twice.
     void replay(Out<2> result, const std::function<void()>& work);
 
-    // x (N, C) = wte[token] + wpe[position], for tokens (B, T). Positions count from *first_position, or from 0.
-    void embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe,
-               const int32_t* first_position = nullptr);
+    // x (N, C) = wte[token] + wpe[position], for tokens (B, T). Without `positions` (N), each sequence counts from 0.
+    void embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* positions = nullptr);
 
-    // dwte[token] += dx and dwpe[position] += dx. Other rows are not touched, so dwte's sum cannot begin here.
-    // These tokens lie on the host, which groups equal ones.
-    void embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens);
+    // dwte[token] += dx, and the first T rows of dwpe += the dx at that position. Other rows are not touched, so dwte's
+    // sum cannot begin here. These tokens and positions lie on the host, which groups equal ones.
+    void embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens,
+                        const int32_t* host_positions = nullptr);
 
     // a.y = (a.x - mean) / sqrt(variance + epsilon) * gain + bias, row by row; also writes a.stats.
     void layernorm(const NormActivations& a, const Norm<In>& w);
@@ -234,7 +244,7 @@ public:
     void gelu_linear_backward(OperandOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, OperandIn dy, OperandIn x,
                               In<2> pre, In<2> w);
 
-    // a.y = softmax(Q K^T / sqrt(D), over this and earlier positions) V; also writes a.lse.
+    // a.y = softmax(Q K^T / sqrt(D), over this and earlier positions of the document) V; also writes a.lse.
     void attention(const AttentionActivations& a);
 
     // dqkv (N, 3C) = the gradient of a.qkv; dbias += the sum of its rows. `spare` may be overwritten.

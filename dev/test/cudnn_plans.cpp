@@ -1,4 +1,4 @@
-// cudnn_plans CAPABILITY VERSION B,T,H,D...
+// cudnn_plans CAPABILITY VERSION B,T,H,D[,packed]...
 //
 // Asks the real cuDNN for plans of the trainer's own attention graphs, on a GPU that is only described. For each shape
 // and pass it prints how many sequences an execution takes, or the refusal. A VERSION other than 0, as in 91400, is
@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include <cstdio>
+#include <cstring>
 
 #include "llmc/cuda/attention_cudnn.h"
 
@@ -59,6 +60,7 @@ int main(int argc, char** argv) try {
         CudnnAttention::Pass pass{};
         if (sscanf(argv[i], "%ld,%ld,%ld,%ld", &pass.B, &pass.T, &pass.H, &pass.D) != 4)
             throw std::invalid_argument(argv[i]);
+        pass.packed = strstr(argv[i], ",packed") != nullptr;
         for (const bool backward : {false, true}) {
             pass.backward = backward;
             constexpr int64_t kLeastScratch = 32 << 20;

@@ -99,16 +99,18 @@ NormGradients layernorm_backward(const Values& dy, const Values& x, const Values
     return result;
 }
 
-Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D) {
+Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D,
+                   const std::vector<int32_t>& positions) {
     const int64_t C = H * D, N = length(qkv) / (3 * C);
     const double scale = 1 / std::sqrt(D);
     Attended result{Values(N * C), Values(N * H), Values(qkv.size())};
     for (int64_t i = 0; i < N * H; i++) {
-        const int64_t n = i / H, h = i % H, t = n % T, query = n * 3 * C + h * D, out = n * C + h * D;
+        const int64_t n = i / H, h = i % H, t = positions.empty() ? n % T : positions[n], query = n * 3 * C + h * D,
+                      out = n * C + h * D;
         const auto key = [&](int64_t j) { return (n - t + j) * 3 * C + C + h * D; };
         Values p(t + 1);
         for (int64_t j = 0; j <= t; j++) p[j] = scale * dot(&qkv[query], &qkv[key(j)], D);
-        const double lse = result.lse[(n / T * H + h) * T + t] = log_sum_exp(p.data(), t + 1);
+        const double lse = result.lse[positions.empty() ? (n / T * H + h) * T + t : i] = log_sum_exp(p.data(), t + 1);
         for (int64_t j = 0; j <= t; j++) add_scaled(&result.y[out], p[j] = std::exp(p[j] - lse), &qkv[key(j) + C], D);
         for (int64_t j = 0; j <= t && !dy.empty(); j++) {
             const double dscore =

@@ -31,8 +31,9 @@ NormGradients layernorm_backward(const Values& dy, const Values& x, const Values
 struct Attended {
     Values y, lse, dqkv;
 };
-// Without dy there is no dqkv.
-Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D);
+// Without dy there is no dqkv. With each token's position in its document, lse is (B, T, H).
+Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D,
+                   const std::vector<int32_t>& positions = {});
 
 // Five Newton-Schulz steps on x over its norm.
 Values orthogonalize(Values x, int64_t columns);

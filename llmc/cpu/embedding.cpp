@@ -25,10 +25,10 @@ void add_by_row(const Grad<2>& table, In<2> dx, const int32_t* row_of) {
 
 }  // namespace
 
-void Ops::embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* first_position) {
-    const int64_t T = tokens.shape[1], C = x.shape[1], first = first_position ? *first_position : 0;
+void Ops::embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* positions) {
+    const int64_t T = tokens.shape[1], C = x.shape[1];
     for_each_row(tokens.size(), C, [&](int64_t n) {
-        store_sum(x.data + n * C, wte.data + tokens.data[n] * C, wpe.data + (first + n % T) * C, C);
+        store_sum(x.data + n * C, wte.data + tokens.data[n] * C, wpe.data + (positions ? positions[n] : n % T) * C, C);
     });
 }
 
@@ -40,11 +40,17 @@ void Ops::gather_rows(Out<2> y, In<2> x, const std::vector<int32_t>& host_rows) 
     });
 }
 
-void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens) {
+void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens,
+                         const int32_t* host_positions) {
+    const int64_t T = host_tokens.shape[1], C = dx.shape[1];
     std::vector<int32_t> positions(host_tokens.size());
-    for (int64_t n = 0; n < host_tokens.size(); n++) positions[n] = int32_t(n % host_tokens.shape[1]);
+    for (int64_t n = 0; n < host_tokens.size(); n++) positions[n] = host_positions ? host_positions[n] : int32_t(n % T);
     add_by_row(dwte, dx, host_tokens.data);
     add_by_row(dwpe, dx, positions.data());
+    // A sum that begins here does so also at the positions that no document reaches.
+    std::vector<float> zeros(C);
+    for (int64_t t = *std::max_element(positions.begin(), positions.end()) + 1; t < T && dwpe.begins; t++)
+        add_to_gradient(dwpe, t * C, zeros.data(), C);
 }
 
 }  // namespace llmc

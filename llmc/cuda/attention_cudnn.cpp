@@ -13,7 +13,7 @@ namespace {
 namespace fe = cudnn_frontend;
 using Pass = CudnnAttention::Pass;
 
-enum Uid : int64_t { Q = 1, K, V, Y, Lse, DY, DQ, DK, DV };
+enum Uid : int64_t { Q = 1, K, V, Y, Lse, DY, DQ, DK, DV, QkvOffsets, YOffsets, LseOffsets, QueryCounts, KeyCounts };
 constexpr int64_t kMiB = int64_t{1} << 20;
 
 // The frontend keeps tensors of its own at the start of a workspace, and gives the library what follows, unrounded.
@@ -29,45 +29,59 @@ void check(fe::error_t&& status, const char* refusal) {
     if (status.is_bad()) throw CudnnRefusal(std::string(refusal) + ": " + status.get_message());
 }
 
-// `packed` is 3 for a part of qkv and 1 for y.
-fe::graph::Tensor_attributes& as_heads(fe::graph::Tensor_attributes& tensor, Uid uid, Pass s, int64_t packed) {
-    const int64_t row = packed * s.H * s.D;
-    return tensor.set_uid(uid).set_dim({s.B, s.H, s.T, s.D}).set_stride({s.T * row, s.D, row, 1});
-}
-
-fe::graph::Tensor_attributes& as_lse(fe::graph::Tensor_attributes& tensor, Pass s) {
-    return tensor.set_uid(Lse)
-        .set_dim({s.B, s.H, s.T, 1})
-        .set_stride({s.H * s.T, s.T, 1, 1})
-        .set_data_type(fe::DataType_t::FLOAT);
-}
-
 std::shared_ptr<Graph> describe_graph(Pass s) {
+    using fe::graph::Tensor_attributes;
+    using Tensor = std::shared_ptr<Tensor_attributes>;
     auto graph = std::make_shared<Graph>();
     graph->set_io_data_type(fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    const auto input = [&](Uid uid, int64_t packed) {
-        fe::graph::Tensor_attributes tensor;
-        return graph->tensor(as_heads(tensor, uid, s, packed));
+
+    // The columns of a DocumentTable. cuDNN calls a tensor with such offsets ragged.
+    const auto column = [&](Uid uid, int64_t entries, fe::DataType_t type) -> Tensor {
+        if (!s.packed) return nullptr;
+        return graph->tensor(
+            Tensor_attributes().set_uid(uid).set_dim({entries, 1, 1, 1}).set_stride({1, 1, 1, 1}).set_data_type(type));
     };
-    const auto q = input(Q, 3), k = input(K, 3), v = input(V, 3);
-    const float scale = 1 / std::sqrt(float(s.D));
+    const auto offsets = [&](Uid uid) { return column(uid, s.B + 1, fe::DataType_t::INT64); };
+    const Tensor qkv_offsets = offsets(QkvOffsets), y_offsets = offsets(YOffsets), lse_offsets = offsets(LseOffsets);
+    const auto with_mask = [&](auto attributes) {
+        attributes.set_causal_mask(true).set_attn_scale(1 / std::sqrt(float(s.D)));
+        if (!s.packed) return attributes;
+        attributes.set_padding_mask(true)
+            .set_seq_len_q(column(QueryCounts, s.B, fe::DataType_t::INT32))
+            .set_seq_len_kv(column(KeyCounts, s.B, fe::DataType_t::INT32));
+        return attributes;
+    };
+
+    const auto describe = [&](Tensor_attributes& tensor, Uid uid) -> Tensor_attributes& {
+        tensor.set_uid(uid);
+        if (uid == Lse) {
+            tensor.set_dim({s.B, s.H, s.T, 1}).set_data_type(fe::DataType_t::FLOAT).set_ragged_offset(lse_offsets);
+            return tensor.set_stride({s.H * s.T, s.packed ? 1 : s.T, s.packed ? s.H : 1, 1});
+        }
+        const bool like_y = uid == Y || uid == DY;
+        const int64_t row = (like_y ? 1 : 3) * s.H * s.D;
+        tensor.set_ragged_offset(like_y ? y_offsets : qkv_offsets);
+        return tensor.set_dim({s.B, s.H, s.T, s.D}).set_stride({s.T * row, s.D, row, 1});
+    };
+    const auto input = [&](Uid uid) {
+        Tensor_attributes tensor;
+        return graph->tensor(describe(tensor, uid));
+    };
+    const auto output = [&](const Tensor& tensor, Uid uid) { describe(*tensor, uid).set_output(true); };
+
+    const Tensor q = input(Q), k = input(K), v = input(V);
     if (s.backward) {
-        fe::graph::Tensor_attributes lse;
-        auto attributes = fe::graph::SDPA_backward_attributes();
-        attributes.set_causal_mask(true).set_attn_scale(scale).set_deterministic_algorithm(true);
-        const auto [dq, dk, dv] =
-            graph->sdpa_backward(q, k, v, input(Y, 1), input(DY, 1), graph->tensor(as_lse(lse, s)), attributes);
-        as_heads(*dq, DQ, s, 3).set_output(true);
-        as_heads(*dk, DK, s, 3).set_output(true);
-        as_heads(*dv, DV, s, 3).set_output(true);
+        const auto attributes = with_mask(fe::graph::SDPA_backward_attributes()).set_deterministic_algorithm(true);
+        const auto [dq, dk, dv] = graph->sdpa_backward(q, k, v, input(Y), input(DY), input(Lse), attributes);
+        output(dq, DQ);
+        output(dk, DK);
+        output(dv, DV);
     } else {
-        auto attributes = fe::graph::SDPA_attributes();
-        attributes.set_generate_stats(true).set_causal_mask(true).set_attn_scale(scale);
-        const auto [y, lse] = graph->sdpa(q, k, v, attributes);
-        as_heads(*y, Y, s, 1).set_output(true);
-        as_lse(*lse, s).set_output(true);
+        const auto [y, lse] = graph->sdpa(q, k, v, with_mask(fe::graph::SDPA_attributes()).set_generate_stats(true));
+        output(y, Y);
+        output(lse, Lse);
     }
     return graph;
 }
@@ -116,14 +130,19 @@ public:
         if (pass.backward && major_ == 10 && cudnnGetVersion() < 91800) {
             throw CudnnRefusal(describe() + " has no deterministic one for this GPU; install cuDNN 9.18 or later");
         }
+        if (pass.packed && major_ != 9 && major_ != 10)
+            throw CudnnRefusal("cuDNN has no deterministic plan for packed records on this GPU");
+        if (pass.packed && cudnnGetVersion() < 90600)
+            throw CudnnRefusal(describe() + " cannot take packed records; install cuDNN 9.6 or later");
         const char* refusal = "cuDNN needs more workspace for one sequence than the memory plan holds";
         for (int64_t rows = pass.backward ? rows_within(pass, workspace_bytes) : pass.B; rows > 0;
              rows = next_smaller_divisor(pass.B, rows)) {
-            const auto graph = describe_graph({rows, pass.T, pass.H, pass.D, pass.backward});
+            const auto graph = describe_graph({rows, pass.T, pass.H, pass.D, pass.backward, pass.packed});
             graph->set_device_properties(described_gpu_);
             check(graph->build(handle_.get(), {fe::HeurMode_t::A}), "cuDNN has no plan");
             // A misaligned access cannot be recovered from. Each part of the batch has its own start in lse.
-            const int64_t lse_offset = rows < pass.B ? rows * pass.H * pass.T * int64_t{sizeof(float)} : 0;
+            const int64_t lse_offset =
+                rows < pass.B && !pass.packed ? rows * pass.H * pass.T * int64_t{sizeof(float)} : 0;
             if (graph->padding() % kTensorAlignment != 0 || lse_offset % kTensorAlignment != 0) {
                 refusal = "cuDNN's workspace would be misaligned; make -b even and -t a multiple of 4";
             } else if (graph->get_workspace_size() <= workspace_bytes - graph->padding()) {
@@ -136,10 +155,10 @@ public:
 
     void run(Pass pass, const Tensors& t, void* workspace) override {
         const Plan& plan = plans_.at(pass);
-        for (int64_t b = 0; b < pass.B; b += plan.rows) {
-            const auto at = [&](const void* tensor, int64_t packed, int64_t index) -> void* {
+        for (int64_t b = 0; b < (pass.packed ? 1 : pass.B); b += plan.rows) {
+            const auto at = [&](const void* tensor, int64_t parts, int64_t index) -> void* {
                 return static_cast<uint16_t*>(const_cast<void*>(tensor)) +
-                       (b * pass.T * packed + index) * pass.H * pass.D;
+                       (b * pass.T * parts + index) * pass.H * pass.D;
             };
             // The frontend adds short-lived pointers of its own to the map, so each call needs a new one.
             std::unordered_map<int64_t, void*> pointers{
@@ -148,6 +167,13 @@ public:
             if (pass.backward) {
                 pointers.insert(
                     {{DY, at(t.dy, 1, 0)}, {DQ, at(t.dqkv, 3, 0)}, {DK, at(t.dqkv, 3, 1)}, {DV, at(t.dqkv, 3, 2)}});
+            }
+            if (pass.packed) {
+                pointers.insert({{QkvOffsets, t.documents->in_qkv},
+                                 {YOffsets, t.documents->in_y},
+                                 {LseOffsets, t.documents->in_lse},
+                                 {QueryCounts, t.documents->lengths},
+                                 {KeyCounts, t.documents->lengths}});
             }
             check(plan.graph->execute(handle_.get(), pointers, static_cast<char*>(workspace) + plan.graph->padding()),
                   "cuDNN's plan does not run");

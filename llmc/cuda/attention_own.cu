@@ -1,6 +1,6 @@
 // Our own causal attention, for FP32 and for whatever cuDNN cannot do. It is tiled, with an online softmax, so scores
 // never reach global memory. Its backward pass is two kernels, one for the queries and one for the keys and values:
-// each result then has one writer, and needs no atomics.
+// each result then has one writer, and needs no atomics. Tiles that lie outside the own rows' documents are skipped.
 #include "llmc/cuda/attention_tiles.cuh"
 #include "llmc/cuda/state.cuh"
 
@@ -26,10 +26,11 @@ struct Block {
     int64_t head;  // b * H + h
     int first;
     float scale;
+    const int32_t* positions;  // of the whole batch; null if each sequence is one document
 
     // Blocks with the most work start first: late queries, early keys.
-    __device__ __forceinline__ Block(const AttentionShape& s, bool owns_queries)
-        : T(int(s.T)), H(int(s.H)), D(int(s.D)), head(0), first(0), scale(1 / sqrtf(float(s.D))) {
+    __device__ __forceinline__ Block(const AttentionShape& s, const int32_t* positions, bool owns_queries)
+        : T(int(s.T)), H(int(s.H)), D(int(s.D)), head(0), first(0), scale(1 / sqrtf(float(s.D))), positions(positions) {
         const int64_t tiles = ceil_div(T, kOwnRows), tile = block_in_grid() % tiles;
         head = block_in_grid() / tiles;
         first = int(owns_queries ? tiles - 1 - tile : tile) * kOwnRows;
@@ -47,12 +48,18 @@ struct Block {
         return {y + head / H * T * C + head % H * D, C, T, D};
     }
 
-    // For (B, H, T) arrays.
-    __device__ __forceinline__ float read(const float* per_row, int t) const {
-        return t < T ? per_row[head * T + t] : 0;
+    // The first token of t's document.
+    __device__ __forceinline__ int start(int t) const {
+        return positions && t < T ? t - positions[head / H * T + t] : 0;
     }
+
+    // For arrays that are laid out as lse is.
+    __device__ __forceinline__ int64_t index(int t) const {
+        return positions ? (head / H * T + t) * H + head % H : head * T + t;
+    }
+    __device__ __forceinline__ float read(const float* per_row, int t) const { return t < T ? per_row[index(t)] : 0; }
     __device__ __forceinline__ void write(float* per_row, int t, float value) const {
-        if (t < T && group_lane() == 0) per_row[head * T + t] = value;
+        if (t < T && group_lane() == 0) per_row[index(t)] = value;
     }
 };
 
@@ -67,22 +74,24 @@ __device__ __forceinline__ void stream_in(Tile<Count, Width> (&tiles)[2], HeadMa
 
 template <int Width>
 __global__ void __launch_bounds__(kTileThreads)
-    forward_kernel(floatX* y, float* lse, const floatX* qkv, AttentionShape shape) {
+    forward_kernel(floatX* y, float* lse, const floatX* qkv, AttentionShape shape, const int32_t* positions) {
     auto& tiles = shared_memory<SharedTiles<Width, 1>>();
-    const Block block(shape, true);
+    const Block block(shape, positions, true);
     load_tile(tiles.own[0], block.in_qkv(qkv, Q), block.first);
 
     Rows<Width> out{};
     float largest[kRowsPerGroup], sum[kRowsPerGroup] = {};
     for (float& value : largest) value = Max::kIdentity;
-    for (int key = 0; key < block.first + kOwnRows && key < block.T; key += kStreamed<Width>) {
+    for (int key = block.start(block.first); key < block.first + kOwnRows && key < block.T; key += kStreamed<Width>) {
         stream_in(tiles.streamed, block.in_qkv(qkv, K), block.in_qkv(qkv, V), key);
         auto p = dot_rows(tiles.own[0], tiles.streamed[0]);
 #pragma unroll
         for (int i = 0; i < kRowsPerGroup; i++) {
             const float before = largest[i];
+            const int query = block.first + own_row(i), start = block.start(query);
             for (int j = 0; j < p.kColumns; j++) {
-                p.at[i][j] = key + p.column(j) <= block.first + own_row(i) ? p.at[i][j] * block.scale : -INFINITY;
+                const bool visible = start <= key + p.column(j) && key + p.column(j) <= query;
+                p.at[i][j] = visible ? p.at[i][j] * block.scale : -INFINITY;
                 largest[i] = fmaxf(largest[i], p.at[i][j]);
             }
             largest[i] = warp_reduce<Max, kGroupLanes>(largest[i]);
@@ -106,9 +115,9 @@ __global__ void __launch_bounds__(kTileThreads)
 template <int Width>
 __global__ void __launch_bounds__(kTileThreads)
     query_gradient_kernel(floatX* dqkv, float* deltas, const floatX* dy, const floatX* y, const float* lses,
-                          const floatX* qkv, AttentionShape shape) {
+                          const floatX* qkv, AttentionShape shape, const int32_t* positions) {
     auto& tiles = shared_memory<SharedTiles<Width, 2>>();
-    const Block block(shape, true);
+    const Block block(shape, positions, true);
     load_tile(tiles.own[0], block.in_qkv(qkv, Q), block.first);
     load_tile(tiles.own[1], block.in_y(dy), block.first);
 
@@ -126,13 +135,14 @@ __global__ void __launch_bounds__(kTileThreads)
     }
 
     Rows<Width> dq{};
-    for (int key = 0; key < block.first + kOwnRows && key < block.T; key += kStreamed<Width>) {
+    for (int key = block.start(block.first); key < block.first + kOwnRows && key < block.T; key += kStreamed<Width>) {
         stream_in(tiles.streamed, block.in_qkv(qkv, K), block.in_qkv(qkv, V), key);
         const auto scores = dot_rows(tiles.own[0], tiles.streamed[0]);
         auto ds = dot_rows(tiles.own[1], tiles.streamed[1]);
         for (int i = 0; i < kRowsPerGroup; i++) {
+            const int query = block.first + own_row(i), start = block.start(query);
             for (int j = 0; j < ds.kColumns; j++) {
-                const bool visible = key + ds.column(j) <= block.first + own_row(i);
+                const bool visible = start <= key + ds.column(j) && key + ds.column(j) <= query;
                 const float p = visible ? __expf(scores.at[i][j] * block.scale - lse[i]) : 0;
                 ds.at[i][j] = p * (ds.at[i][j] - delta[i]) * block.scale;
             }
@@ -145,23 +155,25 @@ __global__ void __launch_bounds__(kTileThreads)
 template <int Width>
 __global__ void __launch_bounds__(kTileThreads, Width <= 96 ? 3 : 2)
     key_value_gradient_kernel(floatX* dqkv, const float* deltas, const floatX* dy, const float* lses, const floatX* qkv,
-                              AttentionShape shape) {
+                              AttentionShape shape, const int32_t* positions) {
     auto& tiles = shared_memory<SharedTiles<Width, 2>>();
-    const Block block(shape, false);
+    const Block block(shape, positions, false);
     load_tile(tiles.own[0], block.in_qkv(qkv, K), block.first);
     load_tile(tiles.own[1], block.in_qkv(qkv, V), block.first);
 
     Rows<Width> dk{}, dv{};
     for (int first_query = block.first; first_query < block.T; first_query += kStreamed<Width>) {
+        if (block.start(first_query) >= block.first + kOwnRows) break;
         stream_in(tiles.streamed, block.in_qkv(qkv, Q), block.in_y(dy), first_query);
         auto p = dot_rows(tiles.own[0], tiles.streamed[0]);
         auto ds = dot_rows(tiles.own[1], tiles.streamed[1]);
 #pragma unroll
         for (int j = 0; j < p.kColumns; j++) {
-            const int query = first_query + p.column(j);
+            const int query = first_query + p.column(j), start = block.start(query);
             const float lse = block.read(lses, query), delta = block.read(deltas, query);
             for (int i = 0; i < kRowsPerGroup; i++) {
-                const bool visible = block.first + own_row(i) <= query && query < block.T;
+                const int key = block.first + own_row(i);
+                const bool visible = start <= key && key <= query && query < block.T;
                 p.at[i][j] = visible ? __expf(p.at[i][j] * block.scale - lse) : 0;
                 ds.at[i][j] = p.at[i][j] * (ds.at[i][j] - delta) * block.scale;
             }
@@ -192,7 +204,7 @@ void own_attention(const Ops::State& s, const AttentionActivations& a, const Att
     with_width(shape.D, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         launch(s.stream, forward_kernel<kWidth>, tile_grid(shape, sizeof(SharedTiles<kWidth, 1>)), a.y.data, a.lse.data,
-               a.qkv.data, shape);
+               a.qkv.data, shape, a.documents.positions);
     });
 }
 
@@ -203,9 +215,9 @@ void own_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const At
         const Grid grid = tile_grid(shape, sizeof(SharedTiles<kWidth, 2>));
         auto* deltas = s.scratch<float>();
         launch(s.stream, query_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.y.data, a.lse.data,
-               a.qkv.data, shape);
+               a.qkv.data, shape, a.documents.positions);
         launch(s.stream, key_value_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.lse.data, a.qkv.data,
-               shape);
+               shape, a.documents.positions);
     });
 }
 

@@ -10,10 +10,10 @@ namespace {
 constexpr int kPacksPerWarp = 4, kRowsPerWarp = kWarp / kPacksPerWarp, kColumnsPerWarp = kPacksPerWarp * kPack;
 
 __global__ void embed_kernel(floatX* x, const int32_t* tokens, const floatX* wte, const floatX* wpe,
-                             const int32_t* first_position, int64_t N, int64_t T, int64_t C) {
+                             const int32_t* positions, int64_t N, int64_t T, int64_t C) {
     const int64_t index = thread_in_grid() * kPack, n = index / C, c = index % C;
     if (n >= N) return;
-    const int64_t position = (first_position ? *first_position : 0) + n % T;
+    const int64_t position = positions ? positions[n] : n % T;
     Pack sum = load(wte + tokens[n] * C + c);
     store(x + index, sum += load(wpe + position * C + c));
 }
@@ -55,14 +55,16 @@ __global__ void token_gradient_kernel(GradSink dwte, const floatX* dx, TokenGrou
     if (lane < kPacksPerWarp && c < C) dwte.add(groups.tokens[group] * C + c, sum);
 }
 
-// A counting sort on the host, which is ahead of the device here and has the time.
-TokenGroups upload_groups(const Ops::State& s, Tensor<const int32_t, 2> host_tokens, int64_t vocabulary) {
+// A counting sort on the host, which is ahead of the device here and has the time. With `keeps_empty`, every value
+// below `vocabulary` has a group.
+TokenGroups upload_groups(const Ops::State& s, Tensor<const int32_t, 2> host_tokens, int64_t vocabulary,
+                          bool keeps_empty) {
     const int64_t N = host_tokens.size();
     std::vector<int32_t> next(vocabulary + 1), tokens, starts, packed(N);
     for (int64_t n = 0; n < N; n++) next[host_tokens.data[n] + 1]++;
     std::partial_sum(next.begin(), next.end(), next.begin());
     for (int32_t token = 0; token < vocabulary; token++) {
-        if (next[token] == next[token + 1]) continue;
+        if (next[token] == next[token + 1] && !keeps_empty) continue;
         tokens.push_back(token);
         starts.push_back(next[token]);
     }
@@ -79,9 +81,9 @@ TokenGroups upload_groups(const Ops::State& s, Tensor<const int32_t, 2> host_tok
 
 }  // namespace
 
-void Ops::embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* first_position) {
-    launch(state_->stream, embed_kernel, grid_for(x.size() / kPack), x.data, tokens.data, wte.data, wpe.data,
-           first_position, x.shape[0], tokens.shape[1], x.shape[1]);
+void Ops::embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* positions) {
+    launch(state_->stream, embed_kernel, grid_for(x.size() / kPack), x.data, tokens.data, wte.data, wpe.data, positions,
+           x.shape[0], tokens.shape[1], x.shape[1]);
 }
 
 void Ops::gather_rows(Out<2> y, In<2> x, const std::vector<int32_t>& host_rows) {
@@ -90,12 +92,19 @@ void Ops::gather_rows(Out<2> y, In<2> x, const std::vector<int32_t>& host_rows) 
     launch(state_->stream, gather_kernel, grid_for(y.size() / kPack), y.data, x.data, rows, y.shape[0], y.shape[1]);
 }
 
-void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens) {
+void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens,
+                         const int32_t* host_positions) {
     const int64_t B = host_tokens.shape[0], T = host_tokens.shape[1], C = dx.shape[1];
-    launch(state_->stream, position_gradient_kernel, grid_for(T * C / kPack), GradSink(dwpe), dx.data, B, T * C);
-    const TokenGroups groups = upload_groups(*state_, host_tokens, dwte.shape[0]);
-    launch(state_->stream, token_gradient_kernel, grid_for(groups.count * ceil_div(C, kColumnsPerWarp) * kWarp),
-           GradSink(dwte), dx.data, groups, C);
+    const auto add_by_group = [&](const Grad<2>& table, const TokenGroups& groups) {
+        launch(state_->stream, token_gradient_kernel, grid_for(groups.count * ceil_div(C, kColumnsPerWarp) * kWarp),
+               GradSink(table), dx.data, groups, C);
+    };
+    if (host_positions) {
+        add_by_group(dwpe, upload_groups(*state_, {host_positions, {B, T}}, T, /*keeps_empty=*/true));
+    } else {
+        launch(state_->stream, position_gradient_kernel, grid_for(T * C / kPack), GradSink(dwpe), dx.data, B, T * C);
+    }
+    add_by_group(dwte, upload_groups(*state_, host_tokens, dwte.shape[0], /*keeps_empty=*/false));
 }
 
 }  // namespace llmc

@@ -104,7 +104,8 @@ int64_t Ops::State::partial_rows(int64_t wanted, int64_t width) const {
 }
 
 int64_t Ops::workspace_bytes(const OpsConfig& config) {
-    return kBlasWorkspaceBytes + scratch_bytes(config) + Fp8Operands::workspace_bytes(config);
+    return kBlasWorkspaceBytes + scratch_bytes(config) + int64_t{sizeof(CudnnAttention::DocumentTable)} +
+           Fp8Operands::workspace_bytes(config);
 }
 
 Ops::Ops(Device& device, const OpsConfig& config) : state_(std::make_unique<State>(device, config)) {}
@@ -117,8 +118,8 @@ void Ops::use(const KernelChoices& choices) { state_->tuner.use(choices); }
 
 std::string Ops::describe() {
     State& s = *state_;
-    if (!uses_cudnn(s, s.config.attention, false)) return s.blas().describe() + ", own attention";
-    const bool both = !s.config.trains || uses_cudnn(s, s.config.attention, true);
+    if (!uses_cudnn(s, cudnn_pass(s.config.attention, false))) return s.blas().describe() + ", own attention";
+    const bool both = !s.config.trains || uses_cudnn(s, cudnn_pass(s.config.attention, true));
     return s.blas().describe() + ", " + s.cudnn().describe() +
            (both ? " attention" : " forward and own backward attention");
 }

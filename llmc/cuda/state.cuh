@@ -41,6 +41,7 @@ struct Ops::State {
     Event stream_event = make_event();  // orders the two streams
     int multiprocessors;
     DeviceBuffer blas_memory, scratch_memory;
+    DeviceBuffer document_table{device, sizeof(CudnnAttention::DocumentTable), "the table of packed documents"};
     Tuner tuner;
     Fp8Operands fp8;
     std::map<const floatX*, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> recordings;  // null where one has failed
@@ -74,7 +75,7 @@ inline CudnnAttention::Pass cudnn_pass(const AttentionShape& s, bool backward) {
 }
 
 // Plans the pass if it is new, and says why if cuDNN refuses it.
-bool uses_cudnn(Ops::State& s, const AttentionShape& shape, bool backward);
+bool uses_cudnn(Ops::State& s, const CudnnAttention::Pass& pass);
 
 // Whether cuDNN's backward pass works in attention_backward's `spare`, and not in the scratch.
 bool cudnn_uses_spare(const OpsConfig& config);

@@ -125,10 +125,19 @@ def write_shard(path, tokens, wide=False):
     Path(path).write_bytes(header(*kind, len(tokens)) + np.asarray(tokens, dtype).tobytes())
 
 
-def write_masked_shard(path, tokens, is_target, is_start=False):
+def write_masked_shard(path, tokens, is_target, is_start=False, version=2):
     """All are arrays of (rows, T + 1)."""
     words = np.asarray(tokens, "<u4") | np.asarray(is_target, "<u4") << 31 | np.asarray(is_start, "<u4") << 30
-    Path(path).write_bytes(header(MASKED_MAGIC, 2, len(words), words.shape[1] - 1) + words.tobytes())
+    Path(path).write_bytes(header(MASKED_MAGIC, version, len(words), words.shape[1] - 1) + words.tobytes())
+
+
+def records_alone(path):
+    """The inputs and labels of a masked shard, with a row for each record. A label is -100 where there is none."""
+    T = np.fromfile(path, "<i4", 4)[3]
+    words = np.fromfile(path, "<u4", offset=1024).astype(int)
+    records = np.split(words, np.flatnonzero(words & 2**30)[1:])
+    words = np.array([np.pad(record, (0, T + 1 - len(record))) for record in records])
+    return words[:, :-1] % 2**30, np.where(words >= 2**31, words % 2**30, -100)[:, 1:]
 
 
 def random_masked_shard(path, rows, T, vocabulary=257):

@@ -46,6 +46,13 @@ def test_cudnn_plans_both_passes_of_a_whole_batch_within_the_memory_plan(capabil
     assert plans(capability, *shapes) == [shape.split(",")[0] for shape in shapes for _ in ["forward", "backward"]]
 
 
+def test_cudnn_plans_packed_records_on_hopper_and_blackwell_only():
+    shapes = ["1024,128,12,64,packed", "64,1024,25,64,packed"]
+    for capability in 90, 100:
+        assert plans(capability, *shapes) == ["1024", "1024", "64", "32"]
+    assert all("no deterministic plan for packed records" in answer for answer in plans(89, *shapes))
+
+
 def test_the_frontends_real_offsets_decide_what_is_misaligned():
     assert "misaligned" in plans(90, "1,64,12,64", version=91400)[1]
     assert plans(90, "64,1000,12,64", version=91400) == ["64", "64"]

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from harness import (
     on_gpu,
     outcome,
     random_masked_shard,
+    records_alone,
     refused,
     start,
     train,
@@ -26,7 +28,7 @@ from harness import (
 from numpy_gpt2 import Model
 from ranks import train_on
 
-FIXTURE = ROOT / "dev/test/fixtures/masked_v1"
+FIXTURES = ROOT / "dev/test/fixtures"
 RUN = f"-e {TINY / 'model.bin'} -i masked.bin -j masked.bin -t 32 -d 256 -x 2 -l 0.003 -s 0 -f 0"
 
 
@@ -69,13 +71,49 @@ def test_the_cuda_build_drops_and_masks_what_the_cpu_build_does(build):
         assert_close(got.norms, want.norms, relative=tolerance)
 
 
-def test_the_released_fixture_opens():
-    words = np.fromfile(FIXTURE / "data_val_000000.bin", "<u4", offset=1024).reshape(3, 33).astype(int)
-    loss, targets = mean_loss(words[:, :-1] % 2**31, words[:, 1:] - 2**31)
-    result = json.loads(train(f"eval -e {TINY / 'model.bin'} -t 32 -j {FIXTURE / 'data_val_000000.bin'} --json").out)
-    assert result["tokens"] == targets == 17
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_released_fixtures_score_each_record_alone(version):
+    """Both hold the same rows. Version 1 does not mark where records begin."""
+    shard = FIXTURES / f"masked_v{version}/data_train_000001.bin"
+    loss, targets = mean_loss(*records_alone(FIXTURES / "masked_v2/data_train_000001.bin"))
+    result = json.loads(train(f"eval -e {TINY / 'model.bin'} -t 32 -j {shard} --json").out)
+    assert result["tokens"] == targets == 53
     assert_close([result["loss"]], [loss], 1e-5)
-    assert "53" in train(f"inspect {FIXTURE / 'data_train_000001.bin'}").out
+    assert "53" in train(f"inspect {shard}").out
+
+
+def test_version_1_tells_an_untrained_answers_end_from_a_records_start():
+    """The first chat goes on after an answer that is not trained on, and ends with a question that has no answer."""
+    records = ["¶U:a\nA:[b¶]U:c\nA:d¶U:e\nA:[f¶]U:g\n", "¶U:h\nA:i¶U:j\nA:[k¶]U:\nA:l¶", "¶m[n¶]", "¶¶¶"]
+    words = []
+    for record in records:
+        for index, part in enumerate(re.split(r"[][]", record)):
+            ids = [256 if letter == "¶" else ord(letter) for letter in part]
+            words += [(token, index % 2, index == at == 0) for at, token in enumerate(ids)]
+    tokens, is_target, is_start = np.array([words]).transpose(2, 0, 1)
+    write_masked_shard("v2.bin", tokens, is_target, is_start)
+    write_masked_shard("v1.bin", tokens, is_target, version=1)
+    train("-e gpt2:l1,c32,h2,t64,v257 --init-only -o model")
+    scores = [train(f"eval -e model -t {len(words) - 1} -j {name}.bin --json").out for name in ("v1", "v2")]
+    assert json.loads(scores[0])["loss"] == json.loads(scores[1])["loss"]
+
+
+@pytest.mark.parametrize(
+    ("build", "env", "tolerance"),
+    [
+        ("cpu-checked", {}, 1e-5),
+        ("cpu-bf16", {}, 2**-8),
+        ("emulated-fp32", {}, 1e-5),
+        ("emulated-bf16", {"EMULATED_CUDNN": "works"}, 2**-8),
+        on_gpu("cuda-bf16", {}, 2**-8),
+    ],
+)
+def test_packed_records_train_and_validate_as_if_they_were_alone(build, env, tolerance):
+    shard = FIXTURES / "masked_v2/data_train_000001.bin"
+    loss = mean_loss(*records_alone(shard))[0]
+    run = train(f"{RUN} -i {shard} -j {shard} -b 6 -d 192 -x 1", build, env=env)
+    assert_close([run.losses[0], run.val_losses[0]], [loss, loss], tolerance)
+    assert not env or "our own" not in run.err
 
 
 @pytest.mark.parametrize("build", ["cpu", "cpu-bf16"])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_close, gpt2tool, random_masked_shard, random_tokens, train, write_shard
+from harness import ROOT, assert_close, gpt2tool, random_masked_shard, random_tokens, records_alone, train, write_shard
 from ranks import train_on
 from test_reference import load, make_tiny
 
@@ -54,6 +54,14 @@ def test_the_loss_is_the_mean_over_the_steps_targets(model):
     for ranks, flags in (1, "-b 8"), (1, "-b 1"), (3, "-z 1"):
         assert_same_run(train_on(ranks, f"{RUN} --epsilon 1e-6 {flags}"), theirs)
     assert_same_run(train(f"{RUN} --epsilon 1e-6 -b 4 -x 2", "emulated-fp32"), [values[:2] for values in theirs])
+
+
+def test_packed_records_follow_transformers_on_each_record_alone(model):
+    shard = ROOT / "dev/test/fixtures/masked_v2/data_train_000001.bin"
+    theirs = pytorch_run(model, records_alone(shard), epsilon=1e-6)
+    flags = f"{RUN} -j {shard} -d {6 * T} --epsilon 1e-6"
+    assert_same_run(train(f"{flags} -b 2", "cpu"), theirs)
+    assert_same_run(train(f"{flags} -b 6 -x 2", "emulated-fp32"), [values[:2] for values in theirs])
 
 
 @pytest.mark.parametrize(

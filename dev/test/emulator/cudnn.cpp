@@ -3,7 +3,7 @@
 //   works            it plans and runs
 //   hungry           its workspace holds one sequence only
 //   breaks           its backward pass plans, then fails
-//   wrong-forward    the last head of the last sequence forgets to scale its scores
+//   wrong-forward    the last head of the last sequence (the first, if they are ragged) forgets to scale its scores
 //   wrong-backward   that head's dQ is left as zeros
 // EMULATED_CUDNN_VERSION is as in 91900.
 #include <cudnn_frontend.h>
@@ -37,6 +37,7 @@ enum Role { Q, K, V, Y, Lse, DY, DQ, DK, DV };
 struct Bound {
     Tensor_attributes tensor;
     void* data;
+    const int64_t* offsets;  // of each sequence, if the tensor is ragged
 };
 
 // One head of one sequence.
@@ -48,7 +49,8 @@ struct Head {
     template <class E>
     E& at(Role role, int64_t t, int64_t d) const {
         const std::vector<int64_t>& stride = tensors[role].tensor.stride;
-        return static_cast<E*>(tensors[role].data)[b * stride[0] + h * stride[1] + t * stride[2] + d * stride[3]];
+        const int64_t first = tensors[role].offsets ? tensors[role].offsets[b] : b * stride[0];
+        return static_cast<E*>(tensors[role].data)[first + h * stride[1] + t * stride[2] + d * stride[3]];
     }
 
     std::vector<float> read(Role role) const {
@@ -142,10 +144,26 @@ int64_t Graph::get_fe_workspace_size_subtree() const {
 
 error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<int64_t, void*>& pointers, void* workspace) const {
     if (behaviour() == "breaks" && tensors_.size() > DY) return {"execution failed"};
-    if (pointers.size() != tensors_.size()) emulator::misuse("a map of pointers that has served before");
+    if (pointers.size() != tensors_.size() + (attributes_.padding_mask ? 5 : 0))
+        emulator::misuse("a map of pointers that has served before");
     emulator::require_device_memory(workspace, get_workspace_size());
+    const auto column = [&](const Tensor& tensor, DataType_t type, int64_t entries) -> void* {
+        if (bool(tensor) != attributes_.padding_mask) emulator::misuse("a graph that is only partly ragged");
+        if (!tensor) return nullptr;
+        void* data = pointers.at(tensor->uid);
+        if (tensor->data_type != type || tensor->dim[0] != entries || reinterpret_cast<uintptr_t>(data) % 16 != 0)
+            emulator::misuse("offsets or lengths of the wrong type, count or alignment");
+        emulator::require_device_memory(data, entries * (type == DataType_t::INT64 ? 8 : 4));
+        return data;
+    };
+    const int64_t B = tensors_[Q]->dim[0];
+    const auto* lengths = static_cast<const int32_t*>(column(attributes_.seq_len_q, DataType_t::INT32, B));
+    if (lengths != column(attributes_.seq_len_kv, DataType_t::INT32, B)) emulator::misuse("other keys than queries");
     std::vector<Bound> bound;
-    for (const Tensor& tensor : tensors_) bound.push_back({*tensor, pointers.at(tensor->uid)});
+    for (const Tensor& tensor : tensors_) {
+        const auto* offsets = static_cast<const int64_t*>(column(tensor->ragged_offset, DataType_t::INT64, B + 1));
+        bound.push_back({*tensor, pointers.at(tensor->uid), offsets});
+    }
     const auto address = reinterpret_cast<uintptr_t>(workspace);
     if (address % 16 != 0 || (address + get_fe_workspace_size_subtree()) % 256 != 0)
         emulator::misuse("a misaligned workspace");
@@ -153,15 +171,17 @@ error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<int64_t, void*>&
         if (reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) emulator::misuse("a misaligned tensor");
     }
     pointers[-1] = nullptr;  // as the real frontend adds entries of its own
-    emulator::queue(handle->stream, [bound, scale = attributes_.attn_scale] {
+    emulator::queue(handle->stream, [bound, lengths, scale = attributes_.attn_scale] {
         const std::vector<int64_t>& dim = bound[Q].tensor.dim;
         for (int64_t i = 0; i < dim[0] * dim[1]; i++) {
             const bool backward = bound.size() > DY;
-            const bool wrong =
-                i == dim[0] * dim[1] - 1 && behaviour() == (backward ? "wrong-backward" : "wrong-forward");
-            const Head head{bound, i / dim[1], i % dim[1], dim[2], dim[3], wrong && !backward ? 1 : scale};
+            const int64_t T = lengths ? lengths[i / dim[1]] : dim[2];
+            if (T > dim[2]) emulator::misuse("a sequence that is longer than was planned for");
+            const bool wrong = i == (lengths ? 1 : dim[0]) * dim[1] - 1 &&
+                               behaviour() == (backward ? "wrong-backward" : "wrong-forward");
+            const Head head{bound, i / dim[1], i % dim[1], T, dim[3], wrong && !backward ? 1 : scale};
             backward ? head.backward() : head.forward();
-            if (wrong && backward) head.write(DQ, std::vector<float>(dim[2] * dim[3]));
+            if (wrong && backward) head.write(DQ, std::vector<float>(T * dim[3]));
         }
     });
     return {};

@@ -1,4 +1,5 @@
 #include "dev/test/ops/harness.h"
+#include "llmc/model/documents.h"
 
 namespace llmc {
 namespace {
@@ -11,7 +12,8 @@ struct AttentionTest : OpTest {
     }
     bool describes(const char* words) { return ops->describe().find(words) != std::string::npos; }
 
-    void check(const AttentionShape& s, bool allow_cudnn, double sigma = 1) {
+    // Each sequence is cut into documents of these lengths, in turn, if there are any.
+    void check(const AttentionShape& s, bool allow_cudnn, double sigma = 1, const std::vector<int32_t>& lengths = {}) {
         SCOPED_TRACE(fmt::format("B {}, T {}, H {}, D {}", s.B, s.T, s.H, s.D));
         OpsConfig config;
         config.attention = s;
@@ -20,9 +22,18 @@ struct AttentionTest : OpTest {
         config.spare_bytes = spare.bytes();
         configure(config);
         const int64_t N = s.B * s.T, C = s.H * s.D;
-        const AttentionActivations a{random({N, 3 * C}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T})};
+        Batch batch(s.B, s.T);
+        for (int64_t n = 1, document = 0; n < N && !lengths.empty(); n++) {
+            const bool begins = n % s.T == 0 || batch.positions[n - 1] + 1 == lengths[document % lengths.size()];
+            batch.positions[n] = begins ? 0 : batch.positions[n - 1] + 1;
+            document += int64_t(begins);
+        }
+        const auto table = put(std::vector<int32_t>(document_table_size(N)), {document_table_size(N)});
+        const AttentionActivations a{random({N, 3 * C}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T}),
+                                     upload_documents(device, table, batch)};
         const auto dy = random({N, C}), dqkv = nans({N, 3 * C});
-        const reference::Attended want = reference::attention(get(a.qkv), get(dy), s.T, s.H, s.D);
+        const reference::Attended want = reference::attention(get(a.qkv), get(dy), s.T, s.H, s.D,
+                                                              a.documents ? batch.positions : std::vector<int32_t>());
         const auto dbias = random_grad({3 * C}, true);
         const auto both_passes = [&] {
             ops->attention(a);
@@ -52,6 +63,26 @@ TEST_F(AttentionTest, LengthsAroundTheTileSizes) {
 }
 
 TEST_F(AttentionTest, ScoresThatWouldOverflowExp) { check({1, 70, 1, 16}, false, 8); }
+
+TEST_F(AttentionTest, PackedDocumentsSeeOnlyThemselves) {
+    check({2, 37, 3, 24}, false, 1, {1, 5, 1, 1, 20});
+    check({2, 200, 1, 16}, false, 1, {32, 31, 1, 65, 100, 7});
+    check({1, 81, 1, 128}, false, 1, {17, 40});
+    check({1, 70, 1, 16}, false, 8, {33});
+}
+
+// The first case has more documents than one execution takes, and the second a longer one than the least bound.
+TEST_F(AttentionTest, LibraryKernelTakesPackedDocumentsOrGivesWay) {
+    testing::internal::CaptureStderr();
+    check({2, 64, 2, 64}, true, 1, {3, 1, 17, 9});
+    const bool first =
+        ran_on_cudnn("packed forward", {8, 64, 2, 64}) && ran_on_cudnn("packed backward", {8, 64, 2, 64});
+    check({2, 300, 1, 32}, true, 1, {130, 20});
+    const bool second =
+        ran_on_cudnn("packed forward", {16, 256, 1, 32}) && ran_on_cudnn("packed backward", {16, 256, 1, 32});
+    const std::string notices = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(first && second, describes("cuDNN") && notices.find("our own") == std::string::npos) << notices;
+}
 
 // On a real GPU there is no excuse: a BF16 build that falls back fails this test.
 TEST_F(AttentionTest, LibraryKernelOrItsFallback) {

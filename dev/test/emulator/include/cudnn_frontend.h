@@ -22,7 +22,7 @@ size_t cudnnGetVersion();
 
 namespace cudnn_frontend {
 
-enum class DataType_t { BFLOAT16, FLOAT };
+enum class DataType_t { BFLOAT16, FLOAT, INT32, INT64 };
 enum class HeurMode_t { A };
 
 struct error_t {
@@ -51,11 +51,15 @@ struct Tensor_attributes {
     EMULATED_SETTER(stride, std::vector<int64_t>)
     EMULATED_SETTER(data_type, DataType_t)
     EMULATED_SETTER(output, bool)
+    EMULATED_SETTER(ragged_offset, std::shared_ptr<Tensor_attributes>)
 };
 
 struct SDPA_attributes {
     EMULATED_SETTER(generate_stats, bool)
     EMULATED_SETTER(causal_mask, bool)
+    EMULATED_SETTER(padding_mask, bool)
+    EMULATED_SETTER(seq_len_q, std::shared_ptr<Tensor_attributes>)
+    EMULATED_SETTER(seq_len_kv, std::shared_ptr<Tensor_attributes>)
     EMULATED_SETTER(attn_scale, float)
     EMULATED_SETTER(deterministic_algorithm, bool)
 };
