@@ -8,14 +8,16 @@
 #include "train_gpt2.cu"
 #undef main
 
+#include "llmc/train/device_memory.h"
+
 namespace llmc {
 namespace {
 
 void profile(RunConfig& run) {
     Device device;
     if (run.options.fp8) device.require_fp8();
-    run.fit_memory(device.free_bytes(), device.shares_host_memory());
     Comm comm(device, run.group);
+    run.fit_memory(measure_memory(comm, run.options).available, device.shares_host_memory());
     GPT2 model(comm, run.sharding, run.shape, run.options, [&] { return gpt2_build(comm, run); });
     choose_kernels(run, model.ops, device.name() + " with " + model.ops.describe(), {},
                    [&] { return gpt2_tune(model); });

@@ -20,8 +20,9 @@ struct Shard {
 
 class Comm {
 public:
-    // Fails, with the remedy, if this build cannot join ranks that were started that way.
-    static void require_support(bool under_mpirun);
+    // Fails, with the remedy, if this build cannot join ranks that were started that way. It may set the library's
+    // environment variables, so it comes before any thread starts.
+    static void prepare(bool under_mpirun);
 
     // What the memory plan leaves to the library.
     static int64_t reserved_bytes();
@@ -29,6 +30,9 @@ public:
     // The library starts in the background until a collective needs it.
     Comm(Device& device, ProcessGroup& group);
     ~Comm();
+
+    // Returns when the library has started, and has allocated its buffers.
+    void connect();
 
     Device& device() const { return device_; }
     ProcessGroup& group() const { return group_; }

@@ -29,7 +29,13 @@ public:
     int64_t free_bytes();
     bool shares_host_memory() const;  // one pool for both sides, as on GB10
 
-    // Fails, with the reason, unless the device has FP8 products.
+    // The same while the libraries of the ops are at work. It starts them for a moment, to see what they take.
+    int64_t free_bytes_beside_libraries(bool with_cudnn);
+
+    // What the memory plan leaves to the kernels that load when a step first calls them.
+    static int64_t reserved_bytes();
+
+    // Fails, with the reason, unless the device has sound FP8 products.
     void require_fp8() const;
 
     // Utilisation, clocks, power and temperature in one line; empty if there are none to read.
@@ -45,8 +51,8 @@ public:
     void record(StreamEvent& event);
     void wait_for(const StreamEvent& event);
 
-    // Page-locks host memory for fast copies. False if the system refuses.
-    bool pin(std::byte* host, int64_t bytes);
+    // Page-locks host memory for fast copies. Returns null, or the name of the error if the system refuses.
+    const char* pin(std::byte* host, int64_t bytes);
     void unpin(std::byte* host) noexcept;
 
     struct State;
@@ -79,6 +85,7 @@ public:
 
     void upload(void* to, const void* host, int64_t bytes);
     void download(void* host, const void* from, int64_t bytes);
+    void copy_on_host(void* to, const void* from, int64_t bytes);  // in its turn, like the others
     void record(StreamEvent& event);
     void wait_for(const StreamEvent& event);
     void wait();

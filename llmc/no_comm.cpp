@@ -15,12 +15,13 @@ namespace {
 
 struct Comm::State {};
 
-void Comm::require_support(bool /*under_mpirun*/) { refuse(); }
+void Comm::prepare(bool /*under_mpirun*/) { refuse(); }
 int64_t Comm::reserved_bytes() { return 0; }
 
 Comm::Comm(Device& device, ProcessGroup& group) : device_(device), group_(group) {}
 Comm::~Comm() = default;
 
+void Comm::connect() {}
 std::string Comm::describe() const { return ""; }
 void Comm::all_reduce(const Array& /*values*/) { refuse(); }
 void Comm::reduce_scatter(const Array& /*values*/, const std::vector<Shard>& /*shards*/) { refuse(); }

@@ -8,7 +8,8 @@ FRONTEND_VERSION=1.18.0
 
 gpus() { (nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true) | sed -n 's/^\([0-9]*\)\.\([0-9]\)$/\1\2/p'; }
 
-# Those asked for, else those of this machine, else one of each generation that this nvcc knows.
+# Those asked for, else those of this machine, else one of each generation that this nvcc knows. Ada (89) could run
+# the code for 80, but would then convert to FP8 in software.
 architectures() {
     local known wanted=${GPU_COMPUTE_CAPABILITY:-} usable=()
     known=" $("$NVCC" --list-gpu-arch | sed 's/compute_//' | sort -n | xargs) "
@@ -20,7 +21,7 @@ architectures() {
         [[ $known != *" $arch "* ]] || usable+=("$arch")
     done
     if [[ ${#usable[@]} == 0 ]]; then
-        for arch in $([[ $1 == bf16 ]] || echo 75) 80 90 100 120; do
+        for arch in $([[ $1 == bf16 ]] || echo 75) 80 89 90 100 120; do
             [[ $known != *" $arch "* ]] || usable+=("$arch")
         done
     fi

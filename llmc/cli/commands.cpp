@@ -7,6 +7,7 @@
 #include "llmc/base/parallel.h"
 #include "llmc/cli/idle_flags.h"
 #include "llmc/cli/launch.h"
+#include "llmc/train/device_memory.h"
 #include "llmc/train/history.h"
 #include "llmc/train/session.h"
 
@@ -127,7 +128,14 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     std::optional<Device> device;  // a dry run with --device-memory plans for a GPU that need not be here
     if (!o.dry_run || o.device_memory == 0) device.emplace(run.placement.local_rank);
     if (device && o.fp8) device->require_fp8();
-    run.fit_memory(device ? device->free_bytes() : INT64_MAX, device && device->shares_host_memory());
+    std::optional<Comm> comm;
+    if (device) {
+        const DeviceMemory memory = measure_memory(comm.emplace(*device, run.group), o);
+        if (o.dry_run && !Device::is_host()) say("{}", memory.report());
+        run.fit_memory(memory.available, device->shares_host_memory());
+    } else {
+        run.fit_memory(INT64_MAX);
+    }
     if (o.dry_run && !o.train_data && !o.val_data && o.mix.empty() && !exists(kDefaultTrainData)) {
         print_size_of_run(run, o.steps);
         return notice("no data was checked, because -i is not given");
@@ -141,17 +149,16 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     if (attempt.folder) claim_folder(*attempt.folder, run.group);
     phases.finish("checks and device");
 
-    Comm comm(*device, run.group);
-    Model model = run.architecture.open(comm, run);
+    Model model = run.architecture.open(*comm, run);
     phases.finish("weights and state");
-    const auto libraries = [&] { return model.ops.describe() + (run.group.alone() ? "" : ", " + comm.describe()); };
+    const auto libraries = [&] { return model.ops.describe() + (run.group.alone() ? "" : ", " + comm->describe()); };
     RunRecord start = starting_record(attempt, data, device->name() + " with " + libraries());
     phases.finish("libraries");
     start.tuning = choose_kernels(run, model.ops, start.machine, start.tuning, model.tune);
     if (!start.tuning.made_for.empty()) phases.finish("tuning");
 
     if (attempt.folder && run.group.is_root()) tidy_folder(*attempt.folder, run, attempt.damaged, data.tokenizer);
-    Session session(run, data, comm, model, attempt.folder, start, phases.start());
+    Session session(run, data, *comm, model, attempt.folder, start, phases.start());
     print_settings(run, data, device->name(), libraries());  // tuning may have rejected one
     phases.print();
     session.run();

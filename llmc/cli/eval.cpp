@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "llmc/cli/commands.h"
+#include "llmc/train/device_memory.h"
 #include "llmc/train/reporter.h"
 
 namespace llmc {
@@ -35,9 +36,9 @@ void run_eval(RunConfig& run) {
                       tokenizer);
         data.emplace(std::move(corpus), B, T, o.val_batches.value_or(-1), ValidationLoader::Coverage::EveryTokenOnce);
     }
-    run.fit_memory(device.free_bytes());
-
     Comm comm(device, run.group);
+    run.fit_memory(measure_memory(comm, o).available);
+
     const Model model = run.architecture.open(comm, run);
     std::string fields;
     if (data) {

@@ -121,7 +121,7 @@ void with_process_group(const CommandLine& line, DType precision, const std::fun
         if (rendezvous.rank == 0) work({group, launch.local_rank, std::min(rendezvous.size, per_host)});
         return;
     }
-    Comm::require_support(launch.by == Launch::By::Mpirun);
+    Comm::prepare(launch.by == Launch::By::Mpirun);
     const bool has_mpi = launch.by == Launch::By::Mpirun && mpi::is_linked();
     if (has_mpi) start_mpi(rendezvous);
     Connections connections = launch.by == Launch::By::Itself ? start_ranks(launch) : meet(launch, options, has_mpi);

@@ -57,7 +57,7 @@ struct Comm::State {
     }
 };
 
-void Comm::require_support(bool under_mpirun) {
+void Comm::prepare(bool under_mpirun) {
     if (under_mpirun) return;
     fail_usage(
         "the CPU build's ranks talk through MPI; start them with `mpirun -np N`, without --gpus, or use "
@@ -68,6 +68,8 @@ int64_t Comm::reserved_bytes() { return 0; }
 
 Comm::Comm(Device& device, ProcessGroup& group) : device_(device), group_(group), state_(std::make_unique<State>()) {}
 Comm::~Comm() = default;
+
+void Comm::connect() {}
 
 std::string Comm::describe() const { return "MPI"; }
 

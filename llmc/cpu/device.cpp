@@ -35,6 +35,8 @@ Device::~Device() = default;
 const std::string& Device::name() const { return state_->name; }
 int64_t Device::capacity_bytes() const { return available_host_memory(); }
 int64_t Device::free_bytes() { return available_host_memory(); }
+int64_t Device::free_bytes_beside_libraries(bool /*with_cudnn*/) { return free_bytes(); }
+int64_t Device::reserved_bytes() { return 0; }
 bool Device::shares_host_memory() const { return true; }
 void Device::require_fp8() const {
     fail(
@@ -62,7 +64,7 @@ void Device::download(void* host, const void* from, int64_t bytes) {
 
 void Device::synchronize() {}
 
-bool Device::pin(std::byte* /*host*/, int64_t /*bytes*/) { return true; }
+const char* Device::pin(std::byte* /*host*/, int64_t /*bytes*/) { return nullptr; }
 void Device::unpin(std::byte* /*host*/) noexcept {}
 
 struct StreamEvent::State {};
@@ -78,6 +80,7 @@ CopyStream::CopyStream(Device& /*device*/) {}
 CopyStream::~CopyStream() = default;
 void CopyStream::upload(void* to, const void* host, int64_t bytes) { memcpy(to, host, bytes); }
 void CopyStream::download(void* host, const void* from, int64_t bytes) { memcpy(host, from, bytes); }
+void CopyStream::copy_on_host(void* to, const void* from, int64_t bytes) { memcpy(to, from, bytes); }
 void CopyStream::record(StreamEvent& /*event*/) {}
 void CopyStream::wait_for(const StreamEvent& /*event*/) {}
 void CopyStream::wait() {}

@@ -33,6 +33,8 @@ Matmul make_matmul(const Matrix& result, const Gemm& g) {
     dnnl::primitive_attr attributes;
     attributes.set_post_ops(after);
     attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+    // The default comes from ONEDNN_DEFAULT_FPMATH_MODE, which may round FP32 factors to BF16.
+    attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
 #if DNNL_VERSION_MAJOR < 3
     const dnnl::matmul::primitive_desc plan({a, b, c}, attributes, engine(), /*allow_empty=*/true);
 #else

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "llmc/cuda/blas_faults.h"
 #include "llmc/cuda/tuner.cuh"
 
 namespace llmc {
@@ -50,23 +51,33 @@ public:
     void run(const Gemm& gemm) { run(gemm, main_); }
     void run(const Gemm& gemm, BlasStream on);
 
+    const BlasFaults& faults() const { return faults_; }
     std::string describe() const;
 
 private:
     using Layout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+    struct Kernel {
+        cublasLtMatmulAlgo_t algorithm;
+        int64_t workspace_bytes;  // that the heuristic was offered
+    };
     struct Plan {
         std::string name;
         Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation;
         Layout a, b, d;
-        std::vector<cublasLtMatmulAlgo_t> candidates;  // in the heuristic's order
+        std::vector<Kernel> candidates;  // in the heuristic's order
     };
-    const Plan& plan_for(const Gemm& gemm);
+    Plan& plan_for(const Gemm& gemm);
     Plan make_plan(const Gemm& gemm) const;
-    std::vector<cublasLtMatmulAlgo_t> find_candidates(const Plan& plan, uint32_t alignment) const;
+    std::vector<Kernel> ask_heuristic(const Plan& plan, const Gemm& gemm, int64_t workspace_bytes) const;
+    bool is_sound(const Kernel& kernel, const Gemm& gemm) const;
+    std::vector<Kernel> stand_ins(const Plan& plan, const Gemm& gemm) const;
+    std::vector<Kernel> find_candidates(const Plan& plan, const Gemm& gemm) const;
+    void multiply(Plan& plan, int index, const Gemm& gemm, float beta, BlasStream on) const;
 
     Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
     BlasStream main_;
     Tuner& tuner_;
+    BlasFaults faults_;
     bool tf32_;
     std::map<std::array<int64_t, 12>, Plan> plans_;
 };

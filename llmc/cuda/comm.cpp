@@ -13,7 +13,7 @@
 namespace llmc {
 namespace {
 
-// NCCL connects lazily, and allocates its buffers then.
+// The plan always holds this much for NCCL, so that a dry run, which cannot measure it, chooses as the run will.
 constexpr int64_t kReservedBytes = kGiB;
 constexpr std::chrono::seconds kAbortDeadline{5};
 
@@ -79,7 +79,14 @@ struct Comm::State {
     }
 };
 
-void Comm::require_support(bool /*under_mpirun*/) {}
+// The user's own settings win.
+void Comm::prepare(bool /*under_mpirun*/) {
+    // NVLS leaves the sums to the NVLink switch, whose order of adding may change from call to call.
+    if (!getenv("NCCL_ALGO")) setenv("NCCL_NVLS_ENABLE", "0", /*overwrite=*/0);
+    // Otherwise NCCL allocates its buffers in the first step, when the memory has been given out.
+    setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
+}
+
 int64_t Comm::reserved_bytes() { return kReservedBytes; }
 
 Comm::Comm(Device& device, ProcessGroup& group) : device_(device), group_(group) {
@@ -104,11 +111,21 @@ Comm::Comm(Device& device, ProcessGroup& group) : device_(device), group_(group)
     });
 }
 
+void Comm::connect() {
+    if (!state_) return;
+    const ProcessGroup::Waiting waiting(group_);
+    state_->starting.get();
+}
+
 // ncclCommDestroy would wait for a rank that has failed, so the communicator is aborted. Even that can block, on NCCL's
 // proxy thread. By now the run is saved, so the process goes on without it, and skips the libraries' exit handlers.
 Comm::~Comm() {
     if (!state_) return;
-    std::packaged_task<void()> abort([state = state_.release()] { delete state; });
+    std::packaged_task<void()> abort([state = state_.release(), gpu = gpu_index(device_)] {
+        // NCCL ends by going back to the thread's GPU, and on GPU 0 that would open a context in another rank's memory.
+        cudaSetDevice(gpu);
+        delete state;
+    });
     const std::future<void> aborted = abort.get_future();
     std::thread thread(std::move(abort));
     const bool in_time = aborted.wait_for(kAbortDeadline) == std::future_status::ready;

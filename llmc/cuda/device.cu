@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <optional>
+#include <tuple>
 
 #include "llmc/base/host.h"
+#include "llmc/cuda/blas_faults.h"
 #include "llmc/cuda/runtime.cuh"
 #include "llmc/cuda/telemetry.h"
 #include "llmc/ops.h"
@@ -20,8 +23,8 @@ namespace {
 constexpr int kUploadSlots = 8;
 constexpr int64_t kUploadSlotBytes = kMiB;
 
-// Libraries and kernels load when they are first used, into memory that the memory plan does not count.
-constexpr int64_t kLibraryReserve = 512 * kMiB;
+// Which kernels the libraries load depends on the shapes, which the memory plan has yet to choose.
+constexpr int64_t kKernelReserve = 512 * kMiB;
 
 constexpr const char* kUseCpuBuild = "to train on the CPU instead, run `make train_gpt2` and use ./train_gpt2";
 
@@ -54,6 +57,13 @@ int find_gpu(int64_t local_rank) {
     return count == 1 ? 0 : int(local_rank);
 }
 
+[[noreturn]] void refuse_products(const char* type, const cudaDeviceProp& gpu, const char* other_way) {
+    fail(
+        "the {} products of {} can touch illegal memory on the {}; install CUDA 13.2 or later (cuBLAS 13.3) and run "
+        "make again, or do without {}: {}",
+        type, blas_version(), gpu.name, type, other_way);
+}
+
 cudaDeviceProp describe_gpu(int index) {
     cudaDeviceProp gpu{};
     check(cudaGetDeviceProperties(&gpu, index), "describe the GPU");
@@ -63,7 +73,23 @@ cudaDeviceProp describe_gpu(int index) {
             "make train_gpt2cu PRECISION=FP32",
             gpu.name, gpu.major, gpu.minor);
     }
+    if (kPrecision == DType::BF16 && BlasFaults(gpu).bf16)
+        refuse_products("BF16", gpu, "make train_gpt2cu PRECISION=FP32");
     return gpu;
+}
+
+// cuBLASLt reads these when it starts, and would then compute FP32 products from shorter numbers, whatever -f says.
+void drop_precision_overrides() {
+    const char* tf32 = getenv("NVIDIA_TF32_OVERRIDE");
+    if (tf32 && strcmp(tf32, "0") != 0) unsetenv("NVIDIA_TF32_OVERRIDE");
+    unsetenv("CUBLAS_EMULATE_SINGLE_PRECISION");
+}
+
+const char* try_to_pin(std::byte* host, int64_t bytes) {
+    const cudaError_t status = cudaHostRegister(host, bytes, cudaHostRegisterDefault);
+    if (status == cudaSuccess) return nullptr;
+    cudaGetLastError();
+    return cudaGetErrorName(status);
 }
 
 }  // namespace
@@ -90,10 +116,8 @@ struct Device::State {
         }
         stream = make_stream();
         for (Event& sent : slot_sent) sent = make_event();
-        // Unpinned, the ring is slower and still right.
-        if (cudaHostRegister(ring.get(), kUploadSlots * kUploadSlotBytes, cudaHostRegisterDefault) != cudaSuccess) {
-            cudaGetLastError();
-        }
+        if (const char* error = try_to_pin(ring.get(), kUploadSlots * kUploadSlotBytes))
+            notice("CUDA would not pin the upload ring ({}), so each batch waits for the work before it", error);
     }
 };
 
@@ -107,11 +131,15 @@ cudaStream_t compute_stream(Device& device) {
     return device.state().stream.get();
 }
 
+int gpu_index(Device& device) { return device.state().index; }
 const cudaDeviceProp& properties(Device& device) { return device.state().gpu; }
 
 bool Device::is_host() { return false; }
 
-Device::Device(int64_t local_rank) : state_(std::make_unique<State>(find_gpu(local_rank))) {}
+Device::Device(int64_t local_rank) {
+    drop_precision_overrides();
+    state_ = std::make_unique<State>(find_gpu(local_rank));
+}
 
 Device::~Device() {
     state_->context.wait();
@@ -133,12 +161,17 @@ int64_t Device::free_bytes() {
     if (shares_host_memory()) return available_host_memory();
     size_t free = 0, total = 0;
     check(cudaMemGetInfo(&free, &total), "report its free memory");
-    return std::max<int64_t>(int64_t(free) - kLibraryReserve, 0);
+    return int64_t(free);
 }
+
+int64_t Device::reserved_bytes() { return kKernelReserve; }
 
 void Device::require_fp8() const {
     const cudaDeviceProp& gpu = state_->gpu;
-    if (10 * gpu.major + gpu.minor >= 89) return;
+    if (10 * gpu.major + gpu.minor >= 89) {
+        if (BlasFaults(gpu).fp8) refuse_products("FP8", gpu, "--fp8=0");
+        return;
+    }
     fail("--fp8 needs compute capability 8.9 (Ada) or later, and the {} has {}.{}; train in BF16, with --fp8=0",
          gpu.name, gpu.major, gpu.minor);
 }
@@ -193,11 +226,9 @@ void Device::download(void* host, const void* from, int64_t bytes) {
 
 void Device::synchronize() { check(cudaStreamSynchronize(compute_stream(*this)), "finish its queued work"); }
 
-bool Device::pin(std::byte* host, int64_t bytes) {
+const char* Device::pin(std::byte* host, int64_t bytes) {
     bind_thread(*this);
-    if (cudaHostRegister(host, bytes, cudaHostRegisterDefault) == cudaSuccess) return true;
-    cudaGetLastError();
-    return false;
+    return try_to_pin(host, bytes);
 }
 
 void Device::unpin(std::byte* host) noexcept {
@@ -245,6 +276,16 @@ void CopyStream::upload(void* to, const void* host, int64_t bytes) {
 
 void CopyStream::download(void* host, const void* from, int64_t bytes) {
     check(cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, state_->bound_stream()), "download");
+}
+
+void CopyStream::copy_on_host(void* to, const void* from, int64_t bytes) {
+    using Copy = std::tuple<void*, const void*, size_t>;
+    const auto run = [](void* data) {
+        const std::unique_ptr<Copy> copy(static_cast<Copy*>(data));
+        std::apply(memcpy, *copy);
+    };
+    cudaStream_t stream = state_->bound_stream();
+    check(cudaLaunchHostFunc(stream, run, new Copy(to, from, bytes)), "queue a copy");
 }
 
 void CopyStream::record(StreamEvent& event) { event.state().record_in(state_->bound_stream()); }

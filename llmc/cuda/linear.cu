@@ -104,6 +104,7 @@ void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn 
         s.blas().run(products.dx);
         if (two_streams) wait_for(s.stream, s.second_stream.get(), s.stream_event);
     };
+    if (s.blas().faults().concurrent_products) return run(0);
     const Array sum{dw.data, dw.dtype, w.size()};
     const auto zero_sum = [&](int /*index*/) { s.device.zero(sum.data, sum.bytes()); };
     s.tuner.run(fmt::format("two streams {}x{}x{}", x.shape[0], x.shape[1], dy.shape[1]),

@@ -46,6 +46,7 @@ inline Event make_event(unsigned flags = cudaEventDisableTiming) {
 void bind_thread(Device& device);
 
 cudaStream_t compute_stream(Device& device);
+int gpu_index(Device& device);
 const cudaDeviceProp& properties(Device& device);
 
 }  // namespace llmc

@@ -42,6 +42,7 @@ public:
     KernelChoices tune(const std::function<void()>& rehearse);
     void use(const KernelChoices& choices) { choices_ = choices; }
     bool is_tuning() const { return tuning_; }
+    Device& device() const { return device_; }
 
     // Unknown: the plain result is all zeros, or not finite, and so proves nothing.
     enum class Verdict { Same, Different, Unknown };

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "llmc/base/error.h"
 #include "llmc/base/text.h"
 
 namespace llmc {
@@ -86,7 +87,7 @@ std::string PrintableText::add(std::string_view bytes) {
     return text;
 }
 
-void print_sample(const NextLogits& next_logits, const Tokenizer& tokenizer, int64_t length, int64_t window) {
+void print_sample(const NextLogits& next_logits, const Tokenizer& tokenizer, int64_t length, int64_t window) try {
     Sampler sampler(next_logits, {tokenizer.end_of_text()}, window, {}, kSampleSeed);
     PrintableText text;
     // The frame closes even if the run is stopped in the middle.
@@ -98,6 +99,9 @@ void print_sample(const NextLogits& next_logits, const Tokenizer& tokenizer, int
         fputs(text.add(tokenizer.decode(sampler.next())).c_str(), stdout);
         fflush(stdout);
     }
+} catch (const Error& error) {
+    // A sample runs kernels that training does not. If the device itself has failed, the next step says so.
+    notice("the sample was cut short, and training goes on: {}", error.what());
 }
 
 }  // namespace llmc

@@ -28,10 +28,11 @@ StagingBuffer::~StagingBuffer() {
 }
 
 void StagingBuffer::pin() {
-    pinned_ = pinned_ || device_.pin(memory_.get(), bytes_);
     if (pinned_) return;
-    notice("the system would not pin {} of host memory, so copies to and from the GPU are slower; see `ulimit -l`",
-           format_bytes(bytes_));
+    const char* error = device_.pin(memory_.get(), bytes_);
+    pinned_ = !error;
+    if (error)
+        notice("CUDA would not pin {} of host memory ({}), so its copies are slower", format_bytes(bytes_), error);
 }
 
 void StagingBuffer::touch() const {

@@ -38,7 +38,9 @@ public:
     ~StagingBuffer();
 
     // Pinning pages that threads have already filled is many times faster than allocating pinned memory.
+    // If the system refuses, it says so, and copies are slower.
     void pin();
+    bool is_pinned() const { return pinned_; }
     void touch() const;
     std::byte* data() const { return memory_.get(); }
 

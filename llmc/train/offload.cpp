@@ -3,6 +3,8 @@
 namespace llmc {
 namespace {
 
+constexpr int64_t kMostRelayBytes = 16 * kMiB;
+
 // In the order master, m, v, grads. An Arena without a block only counts their bytes.
 std::array<Array, 4> cut_host_arrays(Arena& arena, int64_t state, int64_t gradients, StateFormat format) {
     const auto take = [&](DType dtype, int64_t count) {
@@ -29,14 +31,40 @@ HostState::HostState(Device& device, const Sharding& sharding, StateFormat forma
     std::tie(master, m, v, grads) = std::tuple_cat(arrays);
 }
 
-OffloadRing::OffloadRing(Device& device, int64_t slot_bytes)
-    : device_(device), memory_(zeros(device, kSlots * slot_bytes, "the offload ring")) {
+OffloadRing::OffloadRing(Device& device, int64_t slot_bytes, bool host_is_pinned)
+    : device_(device),
+      memory_(zeros(device, kSlots * slot_bytes, "the offload ring")),
+      relay_bytes_(std::min(ceil_div(slot_bytes, 8), kMostRelayBytes)) {
     device.synchronize();  // the first upload must not overtake the zeroing
+    if (host_is_pinned) return;
+    relays_.emplace(device, 2 * relay_bytes_, "the offload ring's relays").pin();
+    if (!relays_->is_pinned()) relays_.reset();
+}
+
+void OffloadRing::upload(const Copy& copy) {
+    const auto bytes = int64_t(copy.host.bytes());
+    if (!relays_) return uploads_.upload(copy.on_device, copy.host.data, bytes);
+    for (int64_t done = 0; done < bytes; done += relay_bytes_) {
+        const int64_t part = std::min(relay_bytes_, bytes - done);
+        uploads_.copy_on_host(relays_->data(), copy.host.data + done, part);
+        uploads_.upload(copy.on_device + done, relays_->data(), part);
+    }
+}
+
+void OffloadRing::download(const Copy& copy) {
+    const auto bytes = int64_t(copy.host.bytes());
+    if (!relays_) return downloads_.download(copy.host.data, copy.on_device, bytes);
+    std::byte* relay = relays_->data() + relay_bytes_;
+    for (int64_t done = 0; done < bytes; done += relay_bytes_) {
+        const int64_t part = std::min(relay_bytes_, bytes - done);
+        downloads_.download(relay, copy.on_device + done, part);
+        downloads_.copy_on_host(copy.host.data + done, relay, part);
+    }
 }
 
 void OffloadRing::acquire(size_t turn, const std::vector<Copy>& copies) {
     uploads_.wait_for(freed_[turn % kSlots]);
-    for (const auto& [host, on_device] : copies) uploads_.upload(on_device, host.data, host.bytes());
+    for (const Copy& copy : copies) upload(copy);
     uploads_.record(uploaded_);
     device_.wait_for(uploaded_);
 }
@@ -44,7 +72,7 @@ void OffloadRing::acquire(size_t turn, const std::vector<Copy>& copies) {
 void OffloadRing::release(size_t turn, const std::vector<Copy>& copies) {
     device_.record(computed_);
     downloads_.wait_for(computed_);
-    for (const auto& [host, on_device] : copies) downloads_.download(host.data, on_device, host.bytes());
+    for (const Copy& copy : copies) download(copy);
     downloads_.record(freed_[turn % kSlots]);
 }
 

@@ -15,6 +15,7 @@ public:
 
     // Call it once the arrays are filled, which makes it many times faster.
     void pin() { memory_.pin(); }
+    bool is_pinned() const { return memory_.is_pinned(); }
 
     Array master, m, v, grads;  // master and grads are absent if the format has none here
     bool master_is_loaded = false;
@@ -35,7 +36,9 @@ public:
         std::byte* on_device;
     };
 
-    OffloadRing(Device& device, int64_t slot_bytes);
+    // A copy of unpinned memory would make the host wait. So where the state could not be pinned, as under WSL 2, each
+    // direction goes through a small pinned relay, which its own stream fills or empties.
+    OffloadRing(Device& device, int64_t slot_bytes, bool host_is_pinned);
 
     // Turns are numbered as the caller likes, and each takes the slot of its number modulo kSlots.
     std::byte* slot(size_t turn) const { return memory_.data() + memory_.bytes() / kSlots * (turn % kSlots); }
@@ -50,8 +53,13 @@ public:
     void drain() { downloads_.wait(); }
 
 private:
+    void upload(const Copy& copy);
+    void download(const Copy& copy);
+
     Device& device_;
     DeviceBuffer memory_;
+    int64_t relay_bytes_;
+    std::optional<StagingBuffer> relays_;  // that of the uploads, and behind it that of the downloads
     CopyStream uploads_{device_}, downloads_{device_};
     StreamEvent uploaded_{device_}, computed_{device_};
     std::array<StreamEvent, kSlots> freed_{StreamEvent(device_), StreamEvent(device_), StreamEvent(device_)};

@@ -56,7 +56,8 @@ Optimizer::Optimizer(Comm& comm, Ops& ops, const Sharding& sharding, StateFormat
       m_(std::move(state.m)),
       v_(std::move(state.v)),
       host_(host_state(comm.device(), sharding, format, state)),
-      ring_(host_ ? std::make_unique<OffloadRing>(comm.device(), ring_slot_bytes(sharding, format)) : nullptr),
+      ring_(host_ ? std::make_unique<OffloadRing>(comm.device(), ring_slot_bytes(sharding, format), host_->is_pinned())
+                  : nullptr),
       gradients_(comm, ops, sharding, format.dtype, format.offload == Offload::All ? ring_.get() : nullptr,
                  host_ ? host_->grads : Array{}) {
     require_slope_of_activation();

@@ -59,7 +59,7 @@ def test_onednn_is_optional_unless_its_folder_is_named():
 @needs_nvcc
 def test_architectures_follow_the_flag_then_the_gpu_then_a_default():
     fake("nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
-    assert "BF16, for sm_80, sm_90" in run("dev/make/find_cuda.sh", "bf16")
+    assert "BF16, for sm_80, sm_89, sm_90" in run("dev/make/find_cuda.sh", "bf16")
     assert "FP32, for sm_75, sm_80" in run("dev/make/find_cuda.sh", "fp32")
     fake("nvidia-smi", "echo 8.6; echo 8.6")
     assert "for sm_86;" in run("dev/make/find_cuda.sh", "bf16")

@@ -3,6 +3,12 @@
 //   one-value      its last value is wrong          unwritten      it leaves that value alone
 //   nan            that value is NaN                unrepeatable   its last digits change from call to call
 //   overwrites     it ignores beta                  epilogue       GELU is ReLU
+// Or it plays a fault from NVIDIA's release notes. A test gives the version and the GPU that have it:
+//   concurrent     a product on a second stream is wrong
+//   uneven-split   a product that splits K leaves out the remainder
+//   one-row        with one row, the first kernel is refused; or those with a workspace (one-row-workspace); or all
+//                  (one-row-all)
+//   fp8-hang       an FP8 product that adds to its result never ends
 #include <cublasLt.h>
 #include <cuda_fp8.h>
 #include <unistd.h>
@@ -14,7 +20,12 @@
 #include "dev/test/emulator/emulator.h"
 #include "llmc/base/numeric.h"
 
-struct EmulatedBlas {};
+// The real library reads these variables when a handle is made.
+struct EmulatedBlas {
+    std::string tf32_override = getenv("NVIDIA_TF32_OVERRIDE") ? getenv("NVIDIA_TF32_OVERRIDE") : "";
+    bool emulates_fp32 = getenv("CUBLAS_EMULATE_SINGLE_PRECISION") != nullptr;
+    cudaStream_t first_stream = nullptr;
+};
 
 struct EmulatedProduct {
     cublasOperation_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
@@ -24,6 +35,7 @@ struct EmulatedProduct {
     const float *a_scale = nullptr, *b_scale = nullptr;
     int8_t fast_accumulation = 0;
     bool tf32 = false;
+    int32_t splits = 1;
 };
 
 struct EmulatedLayout {
@@ -163,18 +175,24 @@ void multiply(const EmulatedProduct& p, int candidate, float alpha, Matrix a, Ma
     if (has_fault("overwrites")) beta = 0;
     static bool stalled = false;  // once, for as long as the tuner's whole budget
     if (candidate == 1 && !std::exchange(stalled, true)) usleep(1000 * emulator::number_setting("STALL_MS", 0));
+    const int64_t summed = fault() == "uneven-split" && k / p.splits % 8 == 0 ? k - k % p.splits : k;
     const float last_before = d.get(m - 1, n - 1);
     alpha *= (p.a_scale ? *p.a_scale * *p.b_scale : 1) * (1 + 0x1p-22F * float(candidate));
     for (int64_t column = 0; column < n; column++) {
         for (int64_t row = 0; row < m; row++) {
             const float value =
-                alpha * dot(&left[row * k], &right[column * k], k) + (beta != 0 ? beta * c.get(row, column) : 0);
+                alpha * dot(&left[row * k], &right[column * k], summed) + (beta != 0 ? beta * c.get(row, column) : 0);
             d.set(row, column, apply_epilogue(p, d.layout.type, row, column, value));
         }
     }
     if (has_fault("one-value")) d.set(m - 1, n - 1, 100 * (d.get(m - 1, n - 1) + 1));
     if (has_fault("unwritten")) d.set(m - 1, n - 1, last_before);
     if (has_fault("nan")) d.set(m - 1, n - 1, NAN);
+}
+
+bool refuses_one_row(int candidate, size_t workspace_bytes) {
+    return (fault() == "one-row" && candidate == 0) || (fault() == "one-row-workspace" && workspace_bytes > 0) ||
+           fault() == "one-row-all";
 }
 
 // What Hopper's FP8 kernels ask for.
@@ -189,11 +207,21 @@ bool is_supported(const EmulatedProduct& p, const EmulatedLayout& a, const Emula
 
 }  // namespace
 
-size_t cublasLtGetVersion() { return 0; }
-const char* cublasLtGetStatusString(cublasStatus_t status) { return status ? "invalid value" : "success"; }
+size_t cublasLtGetVersion() { return emulator::number_setting("BLAS_VERSION", 0); }
+const char* cublasLtGetStatusString(cublasStatus_t status) {
+    constexpr const char* kTexts[] = {"success", "invalid value", "not supported", "allocation failed"};
+    return kTexts[status];
+}
 
-cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle); }
-cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy(handle); }
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+    return emulator::take_memory("BLAS_HANDLE_MIB") ? create(handle) : CUBLAS_STATUS_ALLOC_FAILED;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+    emulator::return_memory("BLAS_HANDLE_MIB");
+    return destroy(handle);
+}
+
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return destroy(product); }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) { return destroy(layout); }
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) { return create(preference); }
@@ -253,17 +281,38 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
     if (product->aux && !emulator::number_setting("GELU_EPILOGUES", 1)) return CUBLAS_STATUS_NOT_SUPPORTED;
     if (!is_supported(*product, *a, *b)) return CUBLAS_STATUS_NOT_SUPPORTED;
     *found = std::min(wanted, 2);
-    for (int i = 0; i < *found; i++) results[i] = {{preference->alignment, i}, CUBLAS_STATUS_SUCCESS};
+    // EMULATED_SPLITS=31 splits K in three for the first candidate, and not at all for the second.
+    const std::string splits = preference->reduction_schemes ? emulator::setting("SPLITS", "11") : "11";
+    for (int i = 0; i < *found; i++) results[i] = {{preference->alignment, i, splits[i] - '0'}, CUBLAS_STATUS_SUCCESS};
     return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t product, const void* alpha,
-                              const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
-                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
-                              cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
-                              const cublasLtMatmulAlgo_t* algo, void* workspace, size_t workspace_bytes,
-                              cudaStream_t stream) {
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* algo,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute, void* value,
+                                                    size_t bytes, size_t* written) {
+    if (bytes != sizeof(int32_t)) return CUBLAS_STATUS_INVALID_VALUE;
+    *static_cast<int32_t*>(value) = attribute == CUBLASLT_ALGO_CONFIG_ID ? 66 : algo->splits;
+    *written = bytes;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t product, const void* alpha, const void* a,
+                              cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
+                              const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algo, void* workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
     emulator::require_device_memory(workspace, workspace_bytes);
+    static const bool loaded = emulator::take_memory("BLAS_MODULE_MIB");
+    if (!loaded) return CUBLAS_STATUS_ALLOC_FAILED;
+    if (d_layout->columns == 1 && refuses_one_row(algo->index, workspace_bytes)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    while (fault() == "fp8-hang" && a_layout->element_bytes() == 1 && *static_cast<const float*>(beta) != 0) pause();
+
+    EmulatedProduct as_run = *product;
+    as_run.splits = algo->splits;
+    as_run.tf32 = handle->tf32_override.empty() ? product->tf32 : handle->tf32_override != "0";
+    float error = handle->emulates_fp32 ? 1 + 0x1p-20F : 1;
+    if (!handle->first_stream) handle->first_stream = stream;
+    if (fault() == "concurrent" && stream != handle->first_stream) error = 2;
     const auto operand = [&](const void* data, cublasLtMatrixLayout_t layout) {
         emulator::require_device_memory(
             data,
@@ -273,7 +322,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
         return Matrix{const_cast<void*>(data), *layout};
     };
     emulator::queue(stream,
-                    [p = *product, candidate = algo->index, scale = *static_cast<const float*>(alpha),
+                    [p = as_run, candidate = algo->index, scale = error * *static_cast<const float*>(alpha),
                      left = operand(a, a_layout), right = operand(b, b_layout), keep = *static_cast<const float*>(beta),
                      old = operand(c, c_layout), result = operand(d, d_layout)] {
                         for (int64_t i = 0; i < result.layout.batch; i++) {

@@ -20,6 +20,13 @@ void queue(cudaStream_t stream, std::function<void()> work);
 // Queued work says how long it would take, so that the tuner has something to measure.
 void spend(double milliseconds);
 
+// A library takes EMULATED_<name> MiB of device memory for itself, or gives them back. False if they are not free.
+bool take_memory(const char* name);
+void return_memory(const char* name);
+
+// Ends the program if this thread has not chosen its process's GPU.
+void require_bound_thread();
+
 // Ends the program unless the bytes lie within one device allocation.
 void require_device_memory(const void* memory, size_t bytes);
 

@@ -1,5 +1,5 @@
 // NCCL between processes on one host, through shared memory. Like the real one, it waits for ever for a rank that is
-// gone.
+// gone. With EMULATED_NVLS=1 it prefers NVLS, whose sums differ from run to run.
 #include <fcntl.h>
 #include <nccl.h>
 #include <pthread.h>
@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 
 #include "dev/test/emulator/emulator.h"
 #include "llmc/base/numeric.h"
@@ -21,6 +22,7 @@ constexpr size_t kPartElements = 1 << 16;
 struct Shared {
     std::atomic<bool> ready;
     pthread_barrier_t barrier;
+    float switch_error;        // the same for all ranks, and another in each run
     size_t calls[kMostRanks];  // a digest of each rank's current call
     float parts[kMostRanks][kPartElements];
 };
@@ -33,6 +35,19 @@ struct EmulatedComm {
 };
 
 namespace {
+
+bool is_off(const char* variable) { return getenv(variable) && getenv(variable) == std::string("0"); }
+
+bool uses_nvls() {
+    const char* algorithms = getenv("NCCL_ALGO");
+    return emulator::number_setting("NVLS", 0) && !is_off("NCCL_NVLS_ENABLE") &&
+           (!algorithms || algorithms == std::string("NVLS"));
+}
+
+bool allocate_buffers() {
+    static const bool allocated = emulator::take_memory("NCCL_MIB");
+    return allocated;
+}
 
 size_t size_of(ncclDataType_t type) { return type == ncclFloat ? 4 : 2; }
 
@@ -54,6 +69,7 @@ struct Transfer {
         for (size_t i = 0; i < part; i++) {
             float sum = comm.shared->parts[std::max(source, 0)][i];
             for (int r = 1; r < comm.ranks && source == kEveryRank; r++) sum += comm.shared->parts[r][i];
+            if (source == kEveryRank) sum *= 1 + comm.shared->switch_error;
             if (type == ncclFloat) {
                 static_cast<float*>(to)[first + i] = sum;
             } else {
@@ -81,6 +97,7 @@ struct Transfer {
 };
 
 ncclResult_t queue(cudaStream_t stream, const Transfer& transfer) {
+    if (!allocate_buffers()) return ncclSystemError;
     if (transfer.count == 0) emulator::misuse("an empty collective");
     emulator::require_device_memory(transfer.from, transfer.count * size_of(transfer.type));
     emulator::require_device_memory(transfer.to, transfer.count * size_of(transfer.type));
@@ -117,10 +134,12 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
         pthread_barrierattr_init(&attributes);
         pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
         pthread_barrier_init(&shared->barrier, &attributes, ranks);
+        shared->switch_error = uses_nvls() ? 0x1p-23F * float(1 + getpid() % 4096) : 0;
         shared->ready = true;
     }
     while (!shared->ready) usleep(1000);
     pthread_barrier_wait(&shared->barrier);
+    if (is_off("NCCL_RUNTIME_CONNECT") && !allocate_buffers()) return ncclSystemError;
     *comm = new EmulatedComm{shared, ranks, rank};
     return ncclSuccess;
 }
@@ -128,6 +147,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t /*comm*/, ncclResult_t* error) { return *error = ncclSuccess; }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    emulator::require_bound_thread();  // the real one would open a context on the thread's GPU
     while (emulator::number_setting("NCCL_ABORT_HANGS", 0) == 1) pause();
     delete comm;
     return ncclSuccess;

@@ -45,7 +45,8 @@ std::recursive_mutex mutex;
 Ranges allocations, pinned;
 std::set<cudaStream_t> streams;
 std::map<const void*, size_t> shared_allowance;
-size_t allocated = 0;
+std::set<const void*> loaded_kernels;
+size_t allocated = 0, taken_by_libraries = 0;
 double elapsed = 0;
 int runs_under_way = 0;
 
@@ -53,19 +54,17 @@ int runs_under_way = 0;
 int process_device = 0;
 thread_local int thread_device = 0;
 
-void require_bound_thread() {
-    if (thread_device != process_device) misuse("a thread that uses another GPU than its process");
-}
-
 // Printed at exit if EMULATED_REPORT is set, for tests of how memory is used.
 struct Report {
     size_t peak = 0, peak_pinned = 0, uploads = 0, uploaded = 0, pageable_uploads = 0, graph_launches = 0;
+    size_t pageable_downloads = 0;
 
     ~Report() {
         if (!number_setting("REPORT", 0)) return;
         fprintf(stderr,
-                "emulator: peak=%zu peak_pinned=%zu uploads=%zu uploaded=%zu pageable_uploads=%zu graph_launches=%zu\n",
-                peak, peak_pinned, uploads, uploaded, pageable_uploads, graph_launches);
+                "emulator: peak=%zu peak_pinned=%zu uploads=%zu uploaded=%zu pageable_uploads=%zu graph_launches=%zu "
+                "pageable_downloads=%zu\n",
+                peak, peak_pinned, uploads, uploaded, pageable_uploads, graph_launches, pageable_downloads);
     }
 } report;
 
@@ -96,8 +95,26 @@ void run_until(cudaStream_t stream, uint64_t position) {
 uint64_t end_of(cudaStream_t stream) { return stream->finished + stream->pending.size(); }
 
 size_t capacity() { return number_setting("MEMORY_MIB", 81920) << 20; }
+size_t mebibytes(const char* name) { return number_setting(name, 0) << 20; }
+size_t free_memory() { return capacity() - mebibytes("CONTEXT_MIB") - taken_by_libraries - allocated; }
 
 }  // namespace
+
+void require_bound_thread() {
+    if (thread_device != process_device) misuse("a thread that uses another GPU than its process");
+}
+
+bool take_memory(const char* name) {
+    const std::lock_guard lock(mutex);
+    if (mebibytes(name) > free_memory()) return false;
+    taken_by_libraries += mebibytes(name);
+    return true;
+}
+
+void return_memory(const char* name) {
+    const std::lock_guard lock(mutex);
+    taken_by_libraries -= mebibytes(name);
+}
 
 std::string setting(const char* name, const char* otherwise) {
     const char* value = getenv((std::string("EMULATED_") + name).c_str());
@@ -141,6 +158,8 @@ cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel, s
                        config.blockDim.x <= 1024 &&
                        config.dynamicSmemBytes <= std::max(size_t{48} * 1024, shared_allowance[kernel]);
     if (!valid) return cudaErrorInvalidValue;
+    const std::lock_guard lock(mutex);
+    if (loaded_kernels.insert(kernel).second && !take_memory("KERNEL_MIB")) return cudaErrorMemoryAllocation;
     if (streams.count(config.stream)) config.stream->computes = true;
     queue(config.stream, [config, thread = std::move(thread)] {
         run_grid(config, thread);
@@ -153,7 +172,15 @@ cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel, s
 
 using namespace emulator;
 
-const char* cudaGetErrorName(cudaError_t error) { return error == cudaSuccess ? "cudaSuccess" : "cudaError"; }
+const char* cudaGetErrorName(cudaError_t error) {
+    constexpr const char* kNames[] = {"cudaSuccess",
+                                      "cudaErrorInvalidValue",
+                                      "cudaErrorMemoryAllocation",
+                                      "cudaErrorInsufficientDriver",
+                                      "cudaErrorNoDevice",
+                                      "cudaErrorNoKernelImageForDevice"};
+    return kNames[error];
+}
 
 const char* cudaGetErrorString(cudaError_t error) {
     constexpr const char* kTexts[] = {"no error",       "invalid argument", "out of memory",
@@ -199,14 +226,14 @@ cudaError_t cudaSetDevice(int device) {
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
     const std::lock_guard lock(mutex);
     *total = capacity();
-    *free = *total - allocated;
+    *free = free_memory();
     return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
     const std::lock_guard lock(mutex);
     require_bound_thread();
-    if (allocated + bytes > capacity() || posix_memalign(memory, getpagesize(), bytes) != 0) {
+    if (bytes > free_memory() || posix_memalign(memory, getpagesize(), bytes) != 0) {
         return cudaErrorMemoryAllocation;
     }
     memset(*memory, 0xff, std::min(bytes, size_t{4} << 20));  // filling whole workspaces would be slow
@@ -231,10 +258,11 @@ cudaError_t cudaFree(void* memory) {
 cudaError_t cudaHostRegister(void* host, size_t bytes, unsigned /*flags*/) {
     const std::lock_guard lock(mutex);
     require_bound_thread();
-    if (!number_setting("PINNING", 1)) return cudaErrorMemoryAllocation;
-    pinned[static_cast<char*>(host)] = bytes;
-    size_t total = 0;
+    if (!number_setting("PINNING", 1)) return cudaErrorInvalidValue;
+    size_t total = bytes;
     for (const auto& range : pinned) total += range.second;
+    if (total >> 10 >= size_t(number_setting("PINNED_KIB", INT64_MAX))) return cudaErrorMemoryAllocation;
+    pinned[static_cast<char*>(host)] = bytes;
     report.peak_pinned = std::max(report.peak_pinned, total);
     return cudaSuccess;
 }
@@ -262,9 +290,17 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
         report.uploaded += bytes;
         report.pageable_uploads += size_t(pageable);
     }
+    if (!upload && !stream->computes) report.pageable_downloads += size_t(pageable);
     stream->copies = upload ? "uploads" : "downloads";
     // EMULATED_EARLY=uploads or =downloads runs those as soon as their events allow, and all else as late as ever.
     if (pageable || stream->role() == setting("EARLY", "none")) run_until(stream, end_of(stream));
+    return cudaSuccess;
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* data) {
+    const std::lock_guard lock(mutex);
+    queue(stream, [=] { function(data); });
+    if (stream->role() == setting("EARLY", "none")) run_until(stream, end_of(stream));
     return cudaSuccess;
 }
 
