@@ -157,7 +157,7 @@ def test_chat_on_a_terminal_remembers_the_earlier_turns():
         for chat in chats
     ]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, records * 10)))
-    gpt2tool("prepare chats.jsonl --tokenizer bytes --seq-len 64 -o data")
+    gpt2tool("prepare chats.jsonl --tokenizer bytes --seq-len 64 --val-tokens 0 -o data")
     train("-e gpt2:l1,c32,h2,t64,v257 -i 'data/*train*' -b 4 -x 400 -l 0.005 -q 0.1 -v 0 -s 0 -o run", "cpu")
 
     chat = "generate -e run --chat --temperature 0 --max-tokens 8"

@@ -57,8 +57,8 @@ def test_from_a_corpus_to_an_exported_model(installed, source, tmp_path):
     (tmp_path / "texts.csv").write_text("id,text\n" + '0,"abcdef, ghijkl"\n' * 300)  # Each byte decides the next.
 
     flags = run(f"{tool} prepare texts.csv -o data --tokenizer bytes", tmp_path).partition("trainer flags:")[2]
-    log = run(f"{trainer} -e gpt2:l1,c32,h2,t32,v257 {flags} -b 8 -x 120 -l 0.01 -m 1 -s 0 -o run", tmp_path)
-    assert float(re.findall(r"^val loss (\S+)", log, re.MULTILINE)[-1]) < 0.5
+    log = run(f"{trainer} -e gpt2:l1,c32,h2,t32,v257 {flags} -b 8 -x 120 -l 0.01 -s 0 -o run", tmp_path)
+    assert float(re.findall(r"\| loss (\S+)", log)[-1]) < 0.5
     assert run(f"{tool} plot run -o run.png", tmp_path) == "run.png\n"
     run(f"{tool} export run -o exported", tmp_path)
     run(f"{tool} import exported -o model.bin", tmp_path)

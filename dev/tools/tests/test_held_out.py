@@ -129,10 +129,18 @@ def test_a_tiny_or_lopsided_corpus_mostly_trains(corpus, seed):
         assert (documents("val"), documents("train")) == ([small], texts[1:])
 
 
-def test_a_single_record_trains(tool):
-    corpus = Corpus(tool, "records")
-    assert "validation: none" in corpus.prepare(corpus.write("a", ["only one"] * 2)).out
-    assert (documents("val"), documents("train")) == ([], ["only one"] * 2)
+def test_copies_of_one_short_document_all_train(corpus):
+    assert "validation: none" in corpus.prepare(corpus.write("a", ["only one"] * 300)).out
+    assert (documents("val"), documents("train")) == ([], ["only one"] * 300)
+
+
+def test_many_copies_validate_only_where_they_are_the_rule(corpus):
+    corpus.prepare(corpus.write("a", TOPICS[:5] * 100))
+    assert list(Counter(documents("val")).values()) == [100]
+    drawn = documents("val")[0]
+    corpus.prepare(corpus.write("a", TOPICS[:100] + [drawn] * 50))
+    assert drawn not in documents("val")
+    assert len(documents("val")) == 10
 
 
 def test_a_long_text_gives_its_start(tool):

@@ -144,26 +144,27 @@ class Holdout:
             [self.pool],
         ).rowcount
 
-        def is_long(size: int, weight: int) -> bool:
-            return self._may_cut and (distinct == 1 or (size >= LONG_TEXT_TOKENS and weight > 2 * val_tokens))
+        def share(tokens: int) -> int:
+            return -(-tokens * val_tokens // self.pool_tokens)
+
+        def is_long(size: int, copies: int, weight: int) -> bool:
+            if copies == 1:
+                return distinct == 1 or (size >= LONG_TEXT_TOKENS and size > 2 * val_tokens)
+            return share(size) >= LONG_TEXT_TOKENS // 10 and weight > 2 * val_tokens  # Or each copy would give a scrap.
 
         def would_swamp(size: int, weight: int) -> bool:
-            """It is most of the corpus, or its copies alone would fill the validation shard."""
+            """It is most of the corpus, or it is boilerplate, whose copies alone would fill the validation shard."""
             is_most = self.pool is Split.TRAIN and weight > max(self.pool_tokens // 2, val_tokens)
-            return is_most or weight - size > max(val_tokens, LONG_TEXT_TOKENS)
+            return is_most or weight - size > max(val_tokens, 10 * self.pool_tokens // distinct)
 
         def candidates() -> Iterator[tuple[int, int, int, int, bool]]:
             for key, size, copies, weight in self._index.execute("SELECT * FROM contents ORDER BY key"):
-                if (long := is_long(size, weight)) or not would_swamp(size, weight):
+                if (long := self._may_cut and is_long(size, copies, weight)) or not would_swamp(size, weight):
                     yield key, size, copies, weight, long
 
         weights = {True: 0, False: 0}
         for *_, weight, long in candidates():
             weights[long] += weight
-
-        def share(tokens: int) -> int:
-            return -(-tokens * val_tokens // self.pool_tokens)
-
         room = {long: share(weight) for long, weight in weights.items()}
         for key, size, copies, _, long in candidates():
             if room[long] > 0:
