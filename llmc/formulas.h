@@ -23,6 +23,34 @@ LLMC_HOST_DEVICE float activation_slope(float x, Sigmoid sigmoid) {
     return gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * x * x);
 }
 
+// A model imported from nanoGPT has the exact GELU in place of those two: x Phi(x), with the normal distribution Phi.
+// erf does not vectorise, so Phi(x) is sigmoid(x p(x^2)), with a polynomial p that was fitted for the least greatest
+// error. That is 1e-7 in the value and 4e-7 in the slope. Beyond |x| = 6, Phi is 0 or 1 to FP32's precision.
+struct NormalLogit {
+    float value, slope;
+};
+LLMC_HOST_DEVICE NormalLogit normal_logit(float x) {
+    constexpr float c0 = 1.59576893F, c1 = 7.26678222e-2F, c2 = -6.59094949e-5F, c3 = -1.10555891e-4F,
+                    c4 = 7.94622792e-6F, c5 = -2.67293814e-7F, c6 = 3.61872821e-9F;
+    const float s = x * x < 36 ? x * x : 36;
+    return {x * (c0 + s * (c1 + s * (c2 + s * (c3 + s * (c4 + s * (c5 + s * c6)))))),
+            c0 + s * (3 * c1 + s * (5 * c2 + s * (7 * c3 + s * (9 * c4 + s * (11 * c5 + s * (13 * c6))))))};
+}
+
+// What the kernels call. Each is compiled for both choices, so none branches on an element.
+template <bool ExactGelu, class Sigmoid>
+LLMC_HOST_DEVICE float mlp_activation(float x, Sigmoid sigmoid) {
+    return ExactGelu ? x * sigmoid(normal_logit(x).value) : activation(x, sigmoid);
+}
+
+template <bool ExactGelu, class Sigmoid>
+LLMC_HOST_DEVICE float mlp_activation_slope(float x, Sigmoid sigmoid) {
+    if (!ExactGelu) return activation_slope(x, sigmoid);
+    const NormalLogit logit = normal_logit(x);
+    const float gate = sigmoid(logit.value);
+    return gate + x * gate * (1 - gate) * logit.slope;
+}
+
 LLMC_HOST_DEVICE float descend(float weight, float direction, float decay, const OptimizerStep& s) {
     const float updated = weight - s.learning_rate * (direction + decay * weight);
     return fabsf(updated) <= kLargestWeight ? updated : weight;

@@ -165,6 +165,7 @@ struct OpsConfig {
     bool allow_cudnn = true;
     bool trains = true;             // whether any backward op will run
     int gelu_fusion = 0;            // GELU inside the product: 0 no, 1 forward, 2 both passes, -1 as tuned
+    bool exact_gelu = false;        // x Phi(x), in place of the activation in llmc/formulas.h
     int64_t spare_bytes = 0;        // the size of attention_backward's `spare`
     int64_t muon_elements = 0;      // of workspace, for the largest MatrixBatch
     bool keep_fp8_weights = false;  // from one update to the next, instead of quantising them for each product
@@ -233,7 +234,7 @@ public:
     // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to an op that reads dy anyway.
     void linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, In<2> w);
 
-    // y = GELU(x), in its tanh form.
+    // y = GELU(x), in its tanh form unless the config asks for the exact one.
     void gelu(OperandOut y, In<2> x);
 
     // pre = linear(x, w) and y = GELU(pre).

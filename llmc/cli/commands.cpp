@@ -33,7 +33,7 @@ void run_init_only(const Attempt& attempt, PhaseTimes& phases) {
         device.synchronize();
         Download weights(&device, run.layout, state.weights.as(run.precision), run.sharding.all(), run.save_precision);
         Progress progress("saving", run.layout.parameter_count() * size_of(run.save_precision));
-        save_model(attempt.folder->model_path(0), weights, progress);
+        save_model(attempt.folder->model_path(0), weights, progress, run.traits);
         phases.finish("save");
     }
     phases.print();

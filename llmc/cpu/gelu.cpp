@@ -7,19 +7,30 @@ struct Sigmoid {
     LLMC_INLINE float operator()(float x) const { return 1 / (1 + exp_approx(-x)); }
 };
 
-}  // namespace
-
-LLMC_VECTORIZED void gelu_row(floatX* y, const floatX* x, int64_t count) {
-    for (int64_t i = 0; i < count; i++) store(y[i], activation(load(x[i]), Sigmoid()));
+template <bool Exact>
+LLMC_INLINE void activate(floatX* y, const floatX* x, int64_t count) {
+    for (int64_t i = 0; i < count; i++) store(y[i], mlp_activation<Exact>(load(x[i]), Sigmoid()));
 }
 
-LLMC_VECTORIZED void gelu_backward_row(floatX* dx, const float* dy, const floatX* x, int64_t count) {
-    for (int64_t i = 0; i < count; i++) store(dx[i], dy[i] * activation_slope(load(x[i]), Sigmoid()));
+template <bool Exact>
+LLMC_INLINE void apply_slope(floatX* dx, const float* dy, const floatX* x, int64_t count) {
+    for (int64_t i = 0; i < count; i++) store(dx[i], dy[i] * mlp_activation_slope<Exact>(load(x[i]), Sigmoid()));
+}
+
+}  // namespace
+
+LLMC_VECTORIZED void gelu_row(floatX* y, const floatX* x, int64_t count, bool exact) {
+    exact ? activate<true>(y, x, count) : activate<false>(y, x, count);
+}
+
+LLMC_VECTORIZED void gelu_backward_row(floatX* dx, const float* dy, const floatX* x, int64_t count, bool exact) {
+    exact ? apply_slope<true>(dx, dy, x, count) : apply_slope<false>(dx, dy, x, count);
 }
 
 void Ops::gelu(OperandOut y, In<2> x) {
-    parallel_ranges(x.size(), kTaskElements,
-                    [&](int64_t begin, int64_t end) { gelu_row(y.data + begin, x.data + begin, end - begin); });
+    parallel_ranges(x.size(), kTaskElements, [&](int64_t begin, int64_t end) {
+        gelu_row(y.data + begin, x.data + begin, end - begin, state_->exact_gelu);
+    });
 }
 
 }  // namespace llmc

@@ -12,6 +12,7 @@ namespace llmc {
 
 struct Ops::State {
     DeviceBuffer muon_memory;
+    bool exact_gelu;
 };
 
 // Elements in a task: enough to outweigh the cost of starting it, few enough to stay in the second-level cache.
@@ -112,8 +113,8 @@ void add_row(float* sum, const floatX* row, int64_t count);
 void add_array(float* sum, const Array& values);
 void dropout_row(floatX* y, const floatX* x, int64_t C, Dropout dropout, int64_t n);  // of row n
 void add_dropped_row(float* sum, const floatX* x, int64_t C, Dropout dropout, int64_t n);
-void gelu_row(floatX* y, const floatX* x, int64_t count);
-void gelu_backward_row(floatX* dx, const float* dy, const floatX* x, int64_t count);  // dx = dy GELU'(x)
+void gelu_row(floatX* y, const floatX* x, int64_t count, bool exact);
+void gelu_backward_row(floatX* dx, const float* dy, const floatX* x, int64_t count, bool exact);  // dx = dy GELU'(x)
 
 // total[first ... first + count) += values, which this may overwrite.
 template <int Rank>

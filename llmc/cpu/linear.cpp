@@ -31,12 +31,12 @@ LLMC_VECTORIZED void multiply_one_row(float* y, const float* x, const floatX* w,
 }
 
 // `activated` is null, or takes GELU(y).
-void forward(Out<2> y, floatX* activated, In<2> x, const Linear<In>& w) {
+void forward(Out<2> y, In<2> x, const Linear<In>& w, floatX* activated = nullptr, bool exact_gelu = false) {
     const int64_t N = x.shape[0], I = x.shape[1], O = y.shape[1];
     const auto finish = [&](float* sums, int64_t offset, int64_t column, int64_t count) {
         if (w.bias.data) add_row(sums, w.bias.data + column, count);
         store_row(y.data + offset, sums, count);
-        if (activated) gelu_row(activated + offset, y.data + offset, count);
+        if (activated) gelu_row(activated + offset, y.data + offset, count, exact_gelu);
     };
     if (N > 1) return parallel_gemm(array_of(y.data, N * O), {{x.data, I}, {w.weight.data, I, true}, N, O, I}, finish);
 
@@ -63,9 +63,11 @@ void backward(Out<2> dx, const Grad<2>& dw, In<2> dy, In<2> x, In<2> w, const Fi
 
 }  // namespace
 
-void Ops::linear(Out<2> y, OperandIn x, const Linear<In>& w) { forward(y, nullptr, x, w); }
+void Ops::linear(Out<2> y, OperandIn x, const Linear<In>& w) { forward(y, x, w); }
 
-void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const Linear<In>& w) { forward(pre, y.data, x, w); }
+void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const Linear<In>& w) {
+    forward(pre, x, w, y.data, state_->exact_gelu);
+}
 
 void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, In<2> w) {
     backward(dx, dw, dy, x, w, [&](float* sums, int64_t offset, int64_t /*column*/, int64_t count) {
@@ -76,7 +78,7 @@ void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn 
 void Ops::gelu_linear_backward(OperandOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, OperandIn dy, OperandIn x,
                                In<2> pre, In<2> w) {
     backward(dpre, dw, dy, x, w, [&](float* sums, int64_t offset, int64_t /*column*/, int64_t count) {
-        gelu_backward_row(dpre.data + offset, sums, pre.data + offset, count);
+        gelu_backward_row(dpre.data + offset, sums, pre.data + offset, count, state_->exact_gelu);
     });
     add_column_sums(dpre_bias, dpre);
 }

@@ -12,7 +12,7 @@ namespace llmc {
 int64_t Ops::workspace_bytes(const OpsConfig& config) { return config.muon_elements * size_of(kPrecision); }
 
 Ops::Ops(Device& device, const OpsConfig& config)
-    : state_(new State{DeviceBuffer(device, workspace_bytes(config), "Muon's workspace")}) {
+    : state_(new State{DeviceBuffer(device, workspace_bytes(config), "Muon's workspace"), config.exact_gelu}) {
     // Each of our threads calls OpenBLAS on a tile of its own, so the library must not start more.
     if (openblas_get_parallel() == OPENBLAS_THREAD) openblas_set_num_threads(1);
     if (!onednn_is_fast(DType::FP32) && strcmp(openblas_get_corename(), "Prescott") == 0 &&

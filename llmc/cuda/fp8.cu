@@ -107,7 +107,7 @@ __device__ __forceinline__ void convert_tiles(const Quantized& to, float scale, 
 constexpr int kResidentTileBlocks = kPrecision == DType::BF16 ? 2 : 1;
 
 // E4M3 is for the forward pass, and E5M2 for the backward pass. Each warp of the latter leaves a row of partial sums.
-template <__nv_fp8_interpretation_t Format, bool Gelu>
+template <__nv_fp8_interpretation_t Format, bool Gelu, bool Exact>
 __global__ void __launch_bounds__(kThreads, kResidentTileBlocks)
     write_fp8_kernel(Quantized to, floatX* values, float* amax, float* partial_sums, float* guess, const floatX* pre,
                      Tiles tiles) {
@@ -121,11 +121,11 @@ __global__ void __launch_bounds__(kThreads, kResidentTileBlocks)
         return seen.see(pack);
     };
     const auto forward = [&](int64_t at, Pack x) {
-        for (int i = 0; i < kPack; i++) x[i] = activation(x[i], FastSigmoid());
+        for (int i = 0; i < kPack; i++) x[i] = mlp_activation<Exact>(x[i], FastSigmoid());
         return record(at, x);
     };
     const auto backward = [&](int64_t at, Pack grad, const Pack& x) {
-        for (int i = 0; i < kPack; i++) grad[i] *= activation_slope(x[i], FastSigmoid());
+        for (int i = 0; i < kPack; i++) grad[i] *= mlp_activation_slope<Exact>(x[i], FastSigmoid());
         return record(at, grad);
     };
     if (!Gelu) convert_tiles<Format>(to, scale, tiles, record, values);
@@ -136,6 +136,12 @@ __global__ void __launch_bounds__(kThreads, kResidentTileBlocks)
     sum = warp_sum<kLanesAcross>(sum);
     if (thread_in_block() % kWarp >= kLanesAcross || tiles.column() >= tiles.columns) return;
     store(partial_sums + tiles.first_row() / kWarpRows * tiles.columns + tiles.column(), sum);
+}
+
+template <__nv_fp8_interpretation_t Format>
+auto writing_kernel(bool gelu, bool exact) {
+    if (!gelu) return write_fp8_kernel<Format, false, false>;
+    return exact ? write_fp8_kernel<Format, true, true> : write_fp8_kernel<Format, true, false>;
 }
 
 template <__nv_fp8_interpretation_t Format>
@@ -173,6 +179,7 @@ Fp8Operands::Fp8Operands(Device& device, const OpsConfig& config)
     : stream_(compute_stream(device)),
       multiprocessors_(properties(device).multiProcessorCount),
       keeps_weights_(config.keep_fp8_weights),
+      exact_gelu_(config.exact_gelu),
       buffer_(device, workspace_bytes(config), "the FP8 operands") {
     Arena arena(buffer_.data());
     memory_ = lay_out(arena, config);
@@ -193,8 +200,8 @@ void Fp8Operands::quantize(const Quantized& to, OperandIn values, float* guess) 
 }
 
 int64_t Fp8Operands::write(const Quantized& to, OperandOut values, In<2> pre, float* partial_sums, const void* layer) {
-    const auto forward = pre.data ? write_fp8_kernel<__NV_E4M3, true> : write_fp8_kernel<__NV_E4M3, false>;
-    const auto backward = pre.data ? write_fp8_kernel<__NV_E5M2, true> : write_fp8_kernel<__NV_E5M2, false>;
+    const auto forward = writing_kernel<__NV_E4M3>(pre.data != nullptr, exact_gelu_);
+    const auto backward = writing_kernel<__NV_E5M2>(pre.data != nullptr, exact_gelu_);
     float* guess = memory_.guesses + 2 * (mix64(reinterpret_cast<uintptr_t>(layer)) % kGuesses);
     const Tiles tiles = tiles_of(values, multiprocessors_);
     launch(stream_, to.type == CUDA_R_8F_E4M3 ? forward : backward, tiles.grid(), to, values.data, reset_amax(values),

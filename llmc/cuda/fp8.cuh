@@ -52,7 +52,7 @@ private:
 
     cudaStream_t stream_;
     int multiprocessors_;
-    bool keeps_weights_;
+    bool keeps_weights_, exact_gelu_;
     DeviceBuffer buffer_;
     Memory memory_;
 

@@ -66,7 +66,9 @@ Ops::State::State(Device& device, const OpsConfig& config)
       scratch_memory(device, scratch_bytes(config), "the kernels' workspace"),
       tuner(device, blas_memory),
       fp8(device, config) {
-    if (config.gelu_fusion != 0 && !activation_is_gelu()) {
+    if (config.exact_gelu) {
+        this->config.gelu_fusion = 0;  // cuBLASLt's epilogues have the tanh form only
+    } else if (config.gelu_fusion != 0 && !activation_is_gelu()) {
         notice("the activation in llmc/formulas.h is not cuBLASLt's GELU, so it runs as a kernel of its own (-ge 0)");
         this->config.gelu_fusion = 0;
     }

@@ -29,7 +29,6 @@ struct ModelChecksums {
 uint64_t checksum_of(const BinHeader& header);
 
 // The file appears whole and durable, or not at all.
-ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress,
-                          const ModelTraits& traits = {});
+ModelChecksums save_model(const std::string& path, Download& weights, Progress& progress, const ModelTraits& traits);
 
 }  // namespace llmc

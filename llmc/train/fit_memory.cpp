@@ -113,6 +113,7 @@ OpsConfig ops_config(const ParameterLayout& layout, const RunShape& shape, const
     config.allow_cudnn = options.attention == AttentionKind::Auto;
     config.trains = shape.trains;
     config.gelu_fusion = int(options.gelu_fusion);
+    config.exact_gelu = shape.exact_gelu;
     config.spare_bytes = spare_bytes;
     config.muon_elements = options.optimizer == OptimizerKind::Muon ? Optimizer::muon_workspace_elements(layout) : 0;
     config.keep_fp8_weights = shape.fp8 == Fp8::EachStep;

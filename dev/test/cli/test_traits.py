@@ -79,3 +79,19 @@ def test_traits_that_mean_nothing_here_are_refused(version, words, word):
     (magic, _, *shape), weights = read_model(TINY / "model.bin")
     write_model("model.bin", [magic, version, *shape, *words], weights)
     refused("generate -e model.bin --prompt a", "'model.bin'", f"word {word} is {words[-1]}")
+
+
+@pytest.mark.parametrize("build", ["cpu-checked", "emulated-fp32"])
+def test_the_exact_gelu_gives_the_logits_that_transformers_gave(build):
+    """They are the first 32 after "abc". The tanh form misses them by over ten times the tolerance."""
+    folder = FIXTURES / "exact_gelu_v13"
+    logits = first_logits(folder / "model.bin", "abc", build=build)
+    assert_close(logits[:32], np.loadtxt(folder / "expected_logits.txt"), 1e-5)
+
+
+@pytest.mark.parametrize(("precision", "version"), [("fp32", 13), ("bf16", 15)])
+def test_the_exact_gelu_stays_in_a_version_that_llm_c_refuses(precision, version):
+    train(f"{DRAWN} -e {FIXTURES / 'exact_gelu_v13/model.bin'} --save-precision {precision} -o run")
+    train("-y 1 -o run -x 3")
+    assert (read_model("run/model_00000003.bin")[0][1], traits("run")) == (version, (0, 0, 1))
+    assert "the exact GELU" in train("inspect run").out
