@@ -1,10 +1,8 @@
 #include "llmc/tokenizer/encoder.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
+#include <utf8proc.h>
 
 #include <algorithm>
-#include <cctype>
 #include <queue>
 #include <utility>
 
@@ -17,113 +15,113 @@ constexpr size_t kMostCachedWords = 1 << 18, kLongestCachedWord = 64;
 
 uint64_t pair_key(int32_t left, int32_t right) { return uint64_t(left) << 32 | uint32_t(right); }
 
-// A regex that matches any of the literals, and prefers the longest.
-std::string any_of(std::vector<std::string> literals) {
-    std::sort(literals.begin(), literals.end(), std::greater<>());
-    std::string pattern;
-    for (const std::string& literal : literals) {
-        if (!pattern.empty()) pattern += '|';
-        for (const unsigned char c : literal)
-            pattern += c < 0x80 && !isalnum(c) ? fmt::format("\\x{:02x}", c) : std::string(1, char(c));
-    }
-    return pattern;
+// Characters that this system's Unicode tables lack, so that it cannot tell whether they are letters or marks. The
+// ranges left out will never hold either, and what comes to the emoji blocks is a symbol.
+std::string unknown_characters(const std::vector<std::string>& patterns) {
+    const bool asks_for_symbols = std::any_of(patterns.begin(), patterns.end(), [](const std::string& pattern) {
+        return pattern.find("{S") != std::string::npos || pattern.find("{C") != std::string::npos;
+    });
+    return fmt::format("[^{}{}]", R"(\x00-\x7f\P{Cn}\x{fdd0}-\x{fdef}\x{fffe}\x{ffff}\x{40000}-\x{10ffff})",
+                       asks_for_symbols ? "" : R"(\x{1f000}-\x{1faff})");
 }
 
 }  // namespace
 
-class Encoder::Pattern {
-public:
-    Pattern(const std::string& source, const std::string& origin) : origin_(origin) {
-        int error = 0;
-        size_t offset = 0;
-        code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
-                                  PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr));
-        if (!code_) refuse(error);
-        pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
-        match_.reset(pcre2_match_data_create_from_pattern(code_.get(), nullptr));
-    }
-
-    // Calls piece(part, matched) on consecutive parts that cover the text.
-    template <class Piece>
-    void cut(std::string_view text, Piece piece) {
-        size_t at = 0;
-        while (at < text.size()) {
-            // PCRE2 checks the UTF-8 of the whole text. Letting it do so at every word would take quadratic time.
-            const int status = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
-                                           (at > 0 ? PCRE2_NO_UTF_CHECK : 0) | PCRE2_NOTEMPTY, match_.get(), nullptr);
-            if (status == PCRE2_ERROR_NOMATCH) break;
-            if (status < 0) refuse(status);
-            const size_t* found = pcre2_get_ovector_pointer(match_.get());
-            if (found[0] < at || found[1] <= found[0]) refuse(PCRE2_ERROR_BADOFFSET);
-            if (found[0] > at) piece(text.substr(at, found[0] - at), false);
-            piece(text.substr(found[0], found[1] - found[0]), true);
-            at = found[1];
-        }
-        if (at < text.size()) piece(text.substr(at), false);
-    }
-
-private:
-    [[noreturn]] void refuse(int error) const {
-        PCRE2_UCHAR message[200] = {};
-        pcre2_get_error_message(error, message, sizeof message);
-        fail("the word pattern of '{}' fails: {}; tokenize the text with `gpt2tool prepare`", origin_,
-             reinterpret_cast<const char*>(message));
-    }
-
-    const std::string& origin_;
-    std::unique_ptr<pcre2_code, void (*)(pcre2_code*)> code_{nullptr, pcre2_code_free};
-    std::unique_ptr<pcre2_match_data, void (*)(pcre2_match_data*)> match_{nullptr, pcre2_match_data_free};
-};
-
 Encoder::Encoder(const Vocabulary& vocabulary, std::string origin, bool special_tokens)
-    : vocabulary_(vocabulary), origin_(std::move(origin)) {
-    for (const std::string& feature :
-         {vocabulary.cannot_encode, special_tokens ? vocabulary.cannot_encode_special : ""}) {
-        if (!feature.empty())
-            fail("'{}' uses {}, which this program cannot apply; tokenize the text with `gpt2tool prepare`", origin_,
-                 feature);
+    : vocabulary_(vocabulary), origin_(std::move(origin)), special_tokens_(special_tokens) {
+    const auto refuse = [&](const std::string& feature) {
+        fail("'{}' uses {}, which this program cannot apply; tokenize the text with `gpt2tool prepare`", origin_,
+             feature);
+    };
+    if (!vocabulary.cannot_encode.empty()) refuse(vocabulary.cannot_encode);
+    if (special_tokens && !vocabulary.cannot_encode_special.empty()) refuse(vocabulary.cannot_encode_special);
+    for (const std::string& pattern : vocabulary.patterns) {
+        if (patterns_.emplace_back(pattern, origin_).may_match_nothing())
+            refuse("a regex that can match an empty text");
     }
-    std::vector<std::string> literals;
-    for (size_t id = 0; id < vocabulary.tokens.size(); id++) {
-        const std::string& token = vocabulary.tokens[id];
-        if (token.empty() || (vocabulary.roles[id] == Vocabulary::Role::Special && !special_tokens)) continue;
-        if (vocabulary.roles[id] != Vocabulary::Role::Ordinary) literals.push_back(token);
-        ids_[token] = int32_t(id);
+    if (vocabulary.normal_form) normalizer_.emplace(*vocabulary.normal_form, origin_);
+    if (normalizer_ || !patterns_.empty())
+        unknown_characters_.emplace(unknown_characters(vocabulary.patterns), origin_);
+    before_normalizing_ = added_tokens(false);
+    after_normalizing_ = added_tokens(true);
+
+    const std::vector<std::string>& pieces = vocabulary.merges ? vocabulary.pieces : vocabulary.tokens;
+    for (size_t id = 0; id < pieces.size(); id++) {
+        if (!pieces[id].empty() && (vocabulary.merges || vocabulary.roles[id] == Vocabulary::Role::Ordinary))
+            ids_[pieces[id]] = int32_t(id);
     }
-    if (!literals.empty()) literals_ = std::make_unique<Pattern>(any_of(literals), origin_);
-    for (const std::string& pattern : vocabulary.patterns)
-        patterns_.push_back(std::make_unique<Pattern>(pattern, origin_));
     for (size_t rank = 0; vocabulary.merges && rank < vocabulary.merges->size(); rank++) {
         const auto [left, right] = (*vocabulary.merges)[rank];
-        const auto joined = ids_.find(vocabulary.tokens[left] + vocabulary.tokens[right]);
+        const auto joined = ids_.find(pieces[left] + pieces[right]);
         if (joined != ids_.end()) merges_[pair_key(left, right)] = {int32_t(rank), joined->second};
     }
 }
 
-Encoder::~Encoder() = default;
+Encoder::AddedTokens Encoder::added_tokens(bool normalized) {
+    AddedTokens added;
+    std::vector<std::string> names;
+    bool any_is_wanted = false;
+    for (int32_t id = 0; id < int32_t(vocabulary_.tokens.size()); id++) {
+        const std::string& name = vocabulary_.tokens[id];
+        if (name.empty() || vocabulary_.roles[id] == Vocabulary::Role::Ordinary) continue;
+        if ((vocabulary_.normalized_tokens.count(id) > 0) != normalized) continue;
+        names.push_back(normalized && normalizer_ ? normalizer_->apply(name) : name);
+        added.ids.emplace(names.back(), id);
+        any_is_wanted |= special_tokens_ || vocabulary_.roles[id] == Vocabulary::Role::Literal;
+    }
+    if (any_is_wanted) added.pattern.emplace(any_of(names), origin_);
+    return added;
+}
+
+// A special token that stays text still hides the added tokens inside its name, as it does in `tokenizers`.
+void Encoder::around(AddedTokens& added, std::string_view text,
+                     const std::function<void(std::string_view)>& encode_rest) {
+    const char* rest = text.data();
+    const auto encode_up_to = [&](const char* end) {
+        if (end > rest) encode_rest({rest, size_t(end - rest)});
+    };
+    const auto piece = [&](std::string_view part, bool is_added) {
+        if (!is_added) return;
+        const int32_t id = added.ids.at(std::string(part));
+        if (vocabulary_.roles[id] == Vocabulary::Role::Special && !special_tokens_) return;
+        encode_up_to(part.data());
+        result_.push_back(id);
+        rest = part.data() + part.size();
+    };
+    if (added.pattern) added.pattern->cut(text, piece);
+    encode_up_to(text.data() + text.size());
+}
+
+void Encoder::require_known_characters(std::string_view text) {
+    unknown_characters_->cut(text, [&](std::string_view part, bool is_unknown) {
+        if (!is_unknown) return;
+        int32_t code = 0;
+        utf8proc_iterate(reinterpret_cast<const uint8_t*>(part.data()), ssize_t(part.size()), &code);
+        fail(
+            "line {} has U+{:04X}, which is not in this system's Unicode tables, so its word cannot be told; remove "
+            "it, or tokenize the text with `gpt2tool prepare`",
+            1 + std::count(text.data(), part.data(), '\n'), code);
+    });
+}
 
 std::vector<int32_t> Encoder::encode(std::string_view text) {
-    if (vocabulary_.normalizes && std::any_of(text.begin(), text.end(), [](char c) { return (c & 0x80) != 0; })) {
-        notice("'{}' expects text in Unicode's NFC form, and this text is taken as it is", origin_);
-    }
-    const auto piece = [&](std::string_view part, bool is_literal) {
-        if (is_literal) return result_.push_back(ids_.at(part));
+    if (unknown_characters_) require_known_characters(text);
+    const auto encode_plain = [&](std::string_view part) {
         const auto* bytes = reinterpret_cast<const unsigned char*>(part.data());
         if (vocabulary_.bytes_only) return void(result_.insert(result_.end(), bytes, bytes + part.size()));
         if (vocabulary_.prefix_space && part[0] != ' ') return split(" " + std::string(part), 0);
         split(part, 0);
     };
-    if (literals_) {
-        literals_->cut(text, piece);
-    } else if (!text.empty()) {
-        piece(text, false);
-    }
+    around(before_normalizing_, text, [&](std::string_view part) {
+        if (!normalizer_) return around(after_normalizing_, part, encode_plain);
+        around(after_normalizing_, normalizer_->apply(part), encode_plain);
+    });
     return std::exchange(result_, {});
 }
 
 void Encoder::split(std::string_view text, size_t pattern) {
     if (pattern == patterns_.size()) return encode_word(text);
-    patterns_[pattern]->cut(text, [&](std::string_view part, bool /*matched*/) { split(part, pattern + 1); });
+    patterns_[pattern].cut(text, [&](std::string_view part, bool /*matched*/) { split(part, pattern + 1); });
 }
 
 void Encoder::encode_word(std::string_view word) {

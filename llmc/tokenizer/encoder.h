@@ -13,17 +13,22 @@ public:
     // Keeps a reference to the vocabulary. `origin` is for messages. With `special_tokens`, a special
     // token's name in a text becomes that token; without, it is ordinary text.
     Encoder(const Vocabulary& vocabulary, std::string origin, bool special_tokens);
-    ~Encoder();
 
     // Takes valid UTF-8.
     std::vector<int32_t> encode(std::string_view text);
 
 private:
-    class Pattern;
+    struct AddedTokens {
+        std::unordered_map<std::string, int32_t> ids;
+        std::optional<Pattern> pattern;  // absent if a text can hold none
+    };
     struct Merged {
         int32_t rank, id;
     };
 
+    AddedTokens added_tokens(bool normalized);
+    void around(AddedTokens& added, std::string_view text, const std::function<void(std::string_view)>& encode_rest);
+    void require_known_characters(std::string_view text);
     void split(std::string_view text, size_t pattern);
     void encode_word(std::string_view word);
     std::vector<int32_t> merge_bytes(std::string_view word) const;
@@ -31,10 +36,13 @@ private:
 
     const Vocabulary& vocabulary_;
     std::string origin_;
+    bool special_tokens_;
+    std::optional<Normalizer> normalizer_;
+    AddedTokens before_normalizing_, after_normalizing_;
     std::unordered_map<std::string_view, int32_t> ids_;
     std::unordered_map<uint64_t, Merged> merges_;
-    std::vector<std::unique_ptr<Pattern>> patterns_;
-    std::unique_ptr<Pattern> literals_;
+    std::vector<Pattern> patterns_;
+    std::optional<Pattern> unknown_characters_;
     std::unordered_map<std::string, std::vector<int32_t>> word_cache_;
     std::vector<int32_t> result_;
 };

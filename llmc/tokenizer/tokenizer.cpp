@@ -76,7 +76,11 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const std::string&
             what, why_ids_only_);
     }
     if (!encoder_) encoder_ = std::make_unique<Encoder>(*vocabulary_, describe(), special_tokens_);
-    return encoder_->encode(text);
+    try {
+        return encoder_->encode(text);
+    } catch (const Error& error) {
+        fail("{}: {}", what, error.what());
+    }
 }
 
 int64_t Tokenizer::count_spelled_end_of_text(std::string_view text) const {

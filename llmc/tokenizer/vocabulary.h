@@ -2,10 +2,12 @@
 #pragma once
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "llmc/base/file.h"
+#include "llmc/tokenizer/normalizer.h"
 
 namespace llmc {
 
@@ -25,13 +27,15 @@ struct Vocabulary {
     std::vector<Role> roles;
     int32_t end_of_text = 0;
 
-    std::vector<std::string> patterns;  // regexes that split the text into words, applied one after another
+    std::optional<NormalForm> normal_form;
+    std::set<int32_t> normalized_tokens;  // the added ones that are matched after it, and after all the others
+    std::vector<std::string> patterns;    // regexes that split the text into words, applied one after another
     // By rank. Without them, any pair that forms a token merges, the lowest id first.
     std::optional<std::vector<Merge>> merges;
-    bool whole_words_first = false;  // a word that is a token is not built from merges
-    bool bytes_only = false;         // each byte is its own token, and nothing merges
+    std::vector<std::string> pieces;  // with merges, the bytes of each id that they know, which an added token may hide
+    bool whole_words_first = false;   // a word that is a token is not built from merges
+    bool bytes_only = false;          // each byte is its own token, and nothing merges
     bool prefix_space = false;
-    bool normalizes = false;            // it expects NFC, which the encoder does not apply
     std::string cannot_encode;          // a feature that the encoder lacks; decoding still works
     std::string cannot_encode_special;  // the same, if only special tokens use it
 };
