@@ -35,11 +35,17 @@ std::optional<std::string> read_question() {
     return std::nullopt;
 }
 
-// Prints the tokens as they are drawn, and returns them. An answer's first token brings a space, which is not shown.
-std::vector<int32_t> print_drawn(Sampler& sampler, const Tokenizer& tokenizer, const Options& o) {
+std::string too_long(int64_t length, int64_t T) {
+    return fmt::format("the prompt has {} tokens with its markers, and the context is {}; ask one shorter question",
+                       length, T);
+}
+
+// Prints up to `most` tokens as they are drawn, and returns them. An answer's first token brings a space, which is not
+// shown.
+std::vector<int32_t> print_drawn(Sampler& sampler, int64_t most, const Tokenizer& tokenizer, const Options& o) {
     PrintableText text;
     std::vector<int32_t> tokens;
-    while (int64_t(tokens.size()) < o.max_tokens && !ferror(stdout)) {
+    while (int64_t(tokens.size()) < most && !ferror(stdout)) {
         const int32_t token = sampler.next();
         if (token == tokenizer.end_of_text() && !o.keep_going) break;
         const std::string bytes = tokenizer.decode(token);
@@ -66,6 +72,9 @@ void run_generate(RunConfig& run) {
         prompt.insert(prompt.begin(), tokenizer.end_of_text());
     if (!tokenizer.why_ids_only().empty()) notice("the output will show token ids: {}", tokenizer.why_ids_only());
     const auto length = int64_t(prompt.size());
+    // A continuation needs only the latest text, but an answer means nothing once its question has left the context.
+    const bool answers = o.chat || run.traits.marks_prompts;
+    if (length > run.shape.T && answers && !converses) fail("{}", too_long(length, run.shape.T));
     if (length > run.shape.T) notice("the prompt has {} tokens, and the model sees its last {}", length, run.shape.T);
     const int64_t window = run.shape.T = run.shape.window =
         converses ? run.shape.T : std::min(run.shape.T, length + o.max_tokens);
@@ -87,15 +96,32 @@ void run_generate(RunConfig& run) {
     const auto draw_after = [&](const std::vector<int32_t>& tokens) {
         Sampler sampler(next_logits, tokens, window, {float(o.temperature), o.top_k, o.top_p},
                         std::exchange(seed, mix64(seed)));
-        return print_drawn(sampler, tokenizer, o);
+        if (!answers || o.keep_going) return print_drawn(sampler, o.max_tokens, tokenizer, o);
+        const int64_t room = window + 1 - int64_t(tokens.size());
+        std::vector<int32_t> answer = print_drawn(sampler, std::min(o.max_tokens, room), tokenizer, o);
+        if (int64_t(answer.size()) == room) {
+            notice("the answer is cut short at {} tokens, where it fills the context of {}", room, window);
+        } else if (int64_t(answer.size()) == o.max_tokens) {
+            notice("the answer is cut short by --max-tokens {}", o.max_tokens);
+        }
+        return answer;
     };
 
     if (converses) {
         notice("ask a question on each line, and end with Ctrl-D");
         Conversation conversation(tokenizer);
-        while (const std::optional<std::string> question = read_question())
-            conversation.add_answer(
-                draw_after(conversation.ask(*question, window - std::min(o.max_tokens, window / 2))));
+        while (const std::optional<std::string> question = read_question()) {
+            if (const auto alone = int64_t(Conversation(tokenizer).ask(*question, window).size()); alone > window) {
+                print_message("error", too_long(alone, window));
+                continue;
+            }
+            const int64_t forgotten = conversation.forgotten_turns();
+            const std::vector<int32_t>& turns =
+                conversation.ask(*question, window - std::min(o.max_tokens, window / 2));
+            if (forgotten == 0 && conversation.forgotten_turns() > 0)
+                notice("the context is full, so from here on the oldest turns are dropped");
+            conversation.add_answer(draw_after(turns));
+        }
     } else {
         const double start = now();
         const size_t count = draw_after(prompt).size();

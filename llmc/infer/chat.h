@@ -21,8 +21,10 @@ public:
     const std::vector<int32_t>& ask(const std::string& question, int64_t most) {
         const std::vector<int32_t> turn =
             tokenizer_.encode("User: " + trimmed(question) + "\nAssistant:", "the prompt");
-        while (tokens_.size() > 1 && int64_t(tokens_.size() + turn.size()) > most)
+        while (tokens_.size() > 1 && int64_t(tokens_.size() + turn.size()) > most) {
             tokens_.erase(tokens_.begin(), std::find(tokens_.begin() + 1, tokens_.end(), tokenizer_.end_of_text()));
+            forgotten_turns_++;
+        }
         tokens_.insert(tokens_.end(), turn.begin(), turn.end());
         return tokens_;
     }
@@ -32,9 +34,12 @@ public:
         tokens_.push_back(tokenizer_.end_of_text());
     }
 
+    int64_t forgotten_turns() const { return forgotten_turns_; }
+
 private:
     Tokenizer& tokenizer_;
     std::vector<int32_t> tokens_;
+    int64_t forgotten_turns_ = 0;
 };
 
 }  // namespace llmc
