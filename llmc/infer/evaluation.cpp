@@ -78,7 +78,7 @@ HellaSwag::HellaSwag(const std::string& path, int64_t V, int64_t T) : T_(T) {
              header[1], header[2], file.size());
     }
     RecordReader reader(file);
-    int64_t shortened = 0;
+    int64_t longest = 0;
     for (int example = 0; example < header[2]; example++) {
         reader.next("a record's start", kRecordStart, kRecordStart);
         reader.next("a record's size", 0, UINT16_MAX);
@@ -88,18 +88,15 @@ HellaSwag::HellaSwag(const std::string& path, int64_t V, int64_t T) : T_(T) {
         const std::vector<int32_t> context = reader.tokens(V);
         for (int i = 0; i < kEndings; i++) {
             const std::vector<int32_t> ending = reader.tokens(V);
-            // The last token is only a target, so a row may have T + 1.
-            const auto length = int64_t(context.size() + ending.size()), excess = std::max<int64_t>(length - T - 1, 0);
-            Row row{context, std::min(int64_t(ending.size()), T)};
+            Row row{context, int64_t(ending.size())};
             row.tokens.insert(row.tokens.end(), ending.begin(), ending.end());
-            row.tokens.erase(row.tokens.begin(), row.tokens.begin() + excess);
-            shortened += int64_t(excess > 0);
+            longest = std::max(longest, int64_t(row.tokens.size()) - 1);  // the last token is only a target
             rows_.push_back(std::move(row));
         }
     }
-    if (shortened == 0) return;
-    notice("{} of HellaSwag's {} rows are longer than -t {} and lose their start, so the score is not the standard one",
-           shortened, rows_.size(), T);
+    if (longest <= T) return;
+    fail_usage("HellaSwag's longest row in '{0}' has {1} tokens, and -t is {2}; use -t {1} or more, or -h 0", path,
+               longest, T);
 }
 
 // Rows of like length share a batch that is only as long as they are. Padding each to T would be ten times the work.

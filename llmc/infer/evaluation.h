@@ -30,7 +30,7 @@ Score score(const BatchLosses& losses_of, ValidationLoader& loader, const Tokeni
 // Of four endings, the model chooses the one whose tokens have the lowest mean loss.
 class HellaSwag {
 public:
-    // A context that does not fit T tokens with its ending loses its start, with a notice.
+    // A row that does not fit T tokens is a usage error, since a score without its start would not be HellaSwag's.
     HellaSwag(const std::string& path, int64_t V, int64_t T);
 
     int64_t examples() const { return int64_t(labels_.size()); }

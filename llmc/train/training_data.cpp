@@ -235,7 +235,12 @@ TrainingData open_training_data(const RunConfig& run, const Options& recorded) {
 
     const std::string hellaswag_path = o.hellaswag_data.value_or(kDefaultHellaSwag);
     if (o.hellaswag && (o.hellaswag_data || exists(hellaswag_path))) {
-        data.hellaswag.emplace(hellaswag_path, V, T);
+        try {
+            data.hellaswag.emplace(hellaswag_path, V, T);
+        } catch (const UsageError& error) {  // a run that has come this far with these flags must be able to go on
+            if (!record_of(run) || !recorded.hellaswag || recorded.seq_len != T) throw;
+            notice("HellaSwag is not scored: {}", error.what());
+        }
     } else if (o.hellaswag) {
         notice("-h 1: there is no {}, so HellaSwag is not scored; `gpt2tool prepare hellaswag` makes it",
                hellaswag_path);

@@ -80,7 +80,13 @@ def test_hellaswag_in_training_and_across_a_resume(hellaswag):
 
 
 def test_hellaswag_that_is_absent_short_of_room_or_damaged(hellaswag):
-    assert "lose their start" in train(f"eval -e {TRAINED} -h 1 -t 8").err
+    for command in f"eval -e {TRAINED}", QUICK:
+        refused(f"{command} -h 1 -t 8", "-t is 8", "use -t 29", status=2)
+    assert train(f"eval -e {TRAINED} -h 1 -t 29").out == "HellaSwag: 13/20 = 0.650000\n"
+    hellaswag.rename("away")
+    train(f"{QUICK} -h 1 -t 8 -o run")
+    Path("away").rename(hellaswag)
+    assert "HellaSwag is not scored" in train("-o run -y 1 -x 4").err
     good = hellaswag.read_bytes()
     hellaswag.write_bytes(good[:-2])
     refused(f"{QUICK} -h 1", str(hellaswag), "truncated")
