@@ -35,6 +35,7 @@ struct RunRecord {
     ModelTraits traits;  // kept in the model file, and not in the state
 
     std::vector<std::string> settings;  // as "--lr=0.003"
+    bool warms_up = false;              // under -k constant too, which llm.c and version 0.1.0 did not
     std::string working_folder;         // in which their paths were given
     std::string machine;                // the device and the libraries
     AutoChoices chosen;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <set>
 
 #include "llmc/base/error.h"
 #include "llmc/ranks/process_group.h"
@@ -47,8 +46,13 @@ std::vector<int64_t> Retention::expired(const std::vector<int64_t>& ascending_st
     const std::set<int64_t> spared(lowest.begin(), lowest.end());
     std::vector<int64_t> steps;
     int64_t newer = 0, newer_on_grid = 0;
-    for (auto step = ascending_steps.rbegin(); keep > 0 && step != ascending_steps.rend(); ++step) {
+    for (auto step = ascending_steps.rbegin(); step != ascending_steps.rend(); ++step) {
         const auto falls_on = [&](int64_t every) { return every > 0 && *step > 0 && *step % every == 0; };
+        if (only_for_their_loss.count(*step) > 0) {
+            if (spared.count(*step) == 0 && *step != ascending_steps.back() && !falls_on(milestones))
+                steps.push_back(*step);
+            continue;
+        }
         if ((falls_on(interval) ? newer_on_grid : newer) >= keep && !keeps_forever(*step) && spared.count(*step) == 0)
             steps.push_back(*step);
         newer++;
@@ -62,7 +66,7 @@ int64_t Retention::most_at_once(int64_t step, int64_t last_step) const {
         return every > 0 && last_step > step ? (last_step - 1) / every - step / every : 0;
     };
     const int64_t saves = before_last(interval);
-    return (keep > 0 ? std::min(saves, keep + best + before_last(milestones)) : saves) + 1;
+    return (keep > 0 ? std::min(saves, keep + before_last(milestones)) : saves) + best + 1;
 }
 
 void RunFolder::lock() {
@@ -145,10 +149,12 @@ void RunFolder::list_once() {
     listed_ = true;
 }
 
-void RunFolder::begin(int64_t step, int64_t ranks) {
+void RunFolder::begin(int64_t step, int64_t ranks, const std::string& marker_text) {
     list_once();
     prunable_[step] = std::max(prunable_[step], ranks);
-    File::create(done_path(step).append(kTemporary)).sync();
+    const File marker = File::create(done_path(step).append(kTemporary));
+    marker.append(marker_text);
+    marker.sync();
     sync_folder(path_);
 }
 
@@ -195,8 +201,7 @@ void RunFolder::prune(const Retention& retention) {
         if (!complete.empty() && step < complete.back()) remove(step);
     }
     // A checkpoint that stays for good matters only to the fate of older ones, unless it may be among the best.
-    const bool ranks_them = retention.best > 0 && retention.keep > 0;
-    while (!ranks_them && !prunable_.empty() && retention.keeps_forever(prunable_.begin()->first) &&
+    while (retention.best == 0 && !prunable_.empty() && retention.keeps_forever(prunable_.begin()->first) &&
            exists(done_path(prunable_.begin()->first)))
         prunable_.erase(prunable_.begin());
 }

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,11 +16,12 @@
 namespace llmc {
 
 struct Retention {
-    int64_t interval = 0;                // -n
-    int64_t keep = 0;                    // -nk; 0 keeps all
-    int64_t milestones = 0;              // -nm
-    int64_t best = 0;                    // --keep-best
-    std::map<int64_t, double> losses{};  // of validation, by step
+    int64_t interval = 0;                     // -n
+    int64_t keep = 0;                         // -nk; 0 keeps all
+    int64_t milestones = 0;                   // -nm
+    int64_t best = 0;                         // --keep-best
+    std::map<int64_t, double> losses{};       // of validation, by step
+    std::set<int64_t> only_for_their_loss{};  // these go once they are not among the best, and count for nothing else
 
     // The `best` of these steps with the lowest loss. Of equal ones, the earlier wins.
     std::vector<int64_t> best_of(const std::vector<int64_t>& steps) const;
@@ -69,7 +71,7 @@ public:
     };
     Contents contents() const;
 
-    void begin(int64_t step, int64_t ranks);
+    void begin(int64_t step, int64_t ranks, const std::string& marker_text = "");
     void sync_logs() const;
     void commit(int64_t step) const;
     void remove(int64_t step);

@@ -56,6 +56,7 @@ void write_record(Manifest& m, const RunRecord& r) {
     m.add_words("guard.norms", bits_of(r.guard.norms));
     m.add("guard.non_finite_steps", r.guard.non_finite_steps);
     for (const std::string& setting : r.settings) m.add("setting", setting);
+    m.add("schedule.warms_up", int64_t(r.warms_up));
     m.add("working_folder", r.working_folder);
     m.add("machine", r.machine);
     m.add("settled.ranks", r.chosen.ranks);
@@ -87,6 +88,7 @@ RunRecord read_record(const Manifest& m) {
     r.guard = {read_window(m, "guard.losses"), read_window(m, "guard.norms"),
                m.number("guard.non_finite_steps", 0, kMostCount)};
     r.settings = m.all("setting");
+    r.warms_up = m.has("schedule.warms_up") && m.number("schedule.warms_up", 0, 1) == 1;
     r.working_folder = m.text("working_folder");
     r.machine = m.text("machine");
     if (m.has("settled.ranks")) {

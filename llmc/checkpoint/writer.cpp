@@ -70,7 +70,7 @@ void CheckpointWriter::write(const RunRecord& record, bool in_foreground, const 
     if (in_foreground) waiting.emplace(group_);
     on_root([&] {
         if (prune_first_) prune();
-        folder.begin(record.step, group_.size());
+        folder.begin(record.step, group_.size(), marker_text_);
     });
     const auto write_files = [&] {
         Progress progress("saving", file_bytes(sharding_.owned().size()), in_foreground ? stderr : nullptr);
@@ -120,19 +120,21 @@ std::vector<NamedArray> CheckpointWriter::take_snapshot() {
 }
 
 // False if there is nothing to save.
-bool CheckpointWriter::begin_saving(const RunRecord& record) {
+bool CheckpointWriter::begin_saving(const RunRecord& record, const Standing& standing) {
     if (!settings_.folder) return false;
     wait();
     for (const auto& [step, loss] : std::exchange(new_losses_, {})) settings_.retention.losses[step] = loss;
     if (durable_step_ == record.step) return false;
+    marker_text_ = standing.text();
+    if (standing.only_for_its_loss) settings_.retention.only_for_their_loss.insert(record.step);
     prune_first_ = std::exchange(confirmed_, false) && prune_due_;
     device_.synchronize();
     return true;
 }
 
-void CheckpointWriter::save_in_background(const RunRecord& record) {
+void CheckpointWriter::save_in_background(const RunRecord& record, const Standing& standing) {
     const double start = now();
-    if (!begin_saving(record)) return;
+    if (!begin_saving(record, standing)) return;
     const std::vector<NamedArray> copies = settings_.offloaded ? std::vector<NamedArray>() : take_snapshot();
     const bool in_foreground = copies.empty() && !settings_.offloaded;
     reads_live_arrays_ = settings_.offloaded;
@@ -162,9 +164,15 @@ void CheckpointWriter::before_update() {
     wait();
 }
 
-void CheckpointWriter::save_last(const RunRecord& record) {
+void CheckpointWriter::save_last(const RunRecord& record, const Standing& standing) {
     const double start = now();
-    if (!begin_saving(record)) return;
+    if (!begin_saving(record, standing)) {
+        // The step may have been saved in the middle of the validation that found it the best.
+        return on_root([&] {
+            if (settings_.folder && standing.best && standing.best->step == record.step)
+                write_file(settings_.folder->done_path(record.step), standing.text());
+        });
+    }
     try {
         write(record, true, arrays_);
     } catch (const Error&) {

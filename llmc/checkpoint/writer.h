@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "llmc/checkpoint/run_folder.h"
+#include "llmc/checkpoint/standing.h"
 #include "llmc/checkpoint/state_file.h"
 #include "llmc/ops.h"
 
@@ -30,13 +31,13 @@ public:
     // Returns once the arrays are copied to the host, if they fit there; else once they are written.
     // An offloaded run makes no copy and returns at once, so it must call before_update().
     // A failure is only a notice, since a later save may succeed.
-    void save_in_background(const RunRecord& record);
+    void save_in_background(const RunRecord& record, const Standing& standing);
 
     // Waits for a save that is still reading the arrays themselves.
     void before_update();
 
     // Returns once the checkpoint is durable, or fails.
-    void save_last(const RunRecord& record);
+    void save_last(const RunRecord& record, const Standing& standing);
 
     // Waits for the save or the pruning that is under way.
     void wait();
@@ -51,7 +52,7 @@ public:
     [[noreturn]] void fail_diverged(int64_t first_bad_step, int64_t last_step);
 
 private:
-    bool begin_saving(const RunRecord& record);
+    bool begin_saving(const RunRecord& record, const Standing& standing);
     void write(const RunRecord& record, bool in_foreground, const std::vector<NamedArray>& arrays);
     void on_root(const std::function<void()>& work);
     std::vector<NamedArray> take_snapshot();
@@ -66,7 +67,8 @@ private:
     std::optional<StagingBuffer> snapshot_;
     std::map<int64_t, double> new_losses_;  // kept apart, because the worker may be reading the retention's
 
-    // The worker uses these three; others touch them only when it is idle.
+    // The worker uses these four; others touch them only when it is idle.
+    std::string marker_text_;
     std::optional<int64_t> durable_step_;
     bool prune_due_, prune_first_ = false;
 

@@ -49,6 +49,13 @@ void refuse_idle_flags(const RunConfig& run, const Options& recorded) {
         fail_usage(
             "--state lean needs a BF16 build, and this one is FP32; use train_gpt2cu or train_gpt2bf16, or leave it "
             "out");
+    if (o.save_precision == SavePrecision::Fp32 && run.shape.state.master && run.sharding.stage() > 0 &&
+        is_new(&Options::save_precision)) {
+        fail_usage(
+            "--save-precision fp32 writes the master weights, and with -z {} no rank has them all; use -z 0, or leave "
+            "it out",
+            run.sharding.stage());
+    }
     if (o.output.empty() && !o.dry_run) refuse_saving_without_folder(o);
     if (run.resumed) refuse_other_model(run);
 }

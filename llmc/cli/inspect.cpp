@@ -152,6 +152,10 @@ void inspect_folder(const RunFolder& folder, LayoutOf layout_of) {
         });
     }
     for (const int64_t step : contents.interrupted) row("unfinished", fmt::format("step {}", step));
+    if (const auto best = best_step(folder)) {
+        row("best", fmt::format("step {}: val loss {:f}{}", best->step, best->loss,
+                                exists(folder.model_path(best->step)) ? "" : ", not kept"));
+    }
     if (newest) {
         describe_traits(newest->model);
         describe_state(newest->state, layout_of);

@@ -20,20 +20,24 @@ Schedule make_schedule(const RunConfig& run, const Options& recorded, int64_t to
     if (steps == 0 && o.steps < 0)
         fail("one epoch is {} tokens, less than a step of {}; set the steps with -x, or lower -d", tokens,
              run.tokens_per_step);
-    if (o.schedule == Schedule::Kind::Constant && (o.warmup > 0 || o.final_fraction != 1))
-        notice("-k constant ignores -u and -q; for a warm-up and then a level rate, use -k cosine -q 1");
-    if (o.cooldown && o.schedule != Schedule::Kind::WarmupStableDecay) notice("--cooldown applies to -k wsd only");
+    Schedule schedule = schedule_of(o, steps);
+    if (!run.resumed) return schedule;
 
-    const Schedule schedule = schedule_of(o, steps);
-    if (const RunRecord* record = run.resumed && !run.resumed->state.from_llmc ? &run.resumed->state.record : nullptr;
-        record && record->step > 0 && record->step < steps) {
-        const float before = schedule_of(recorded, recorded.steps).rate(record->step - 1);
-        if (std::abs(schedule.rate(record->step - 1) - before) > 0.01F * before) {
-            notice(
-                "the schedule has changed, so the learning rate jumps from {:.2e} to {:.2e} at step {}; a -k wsd run "
-                "can be extended without a jump from before its cooldown",
-                before, schedule.rate(record->step), record->step + 1);
-        }
+    // llm.c and version 0.1.0 gave -k constant no warm-up. Their runs go on without one until -k or -u changes.
+    const RunRecord& record = run.resumed->state.record;
+    const bool from_llmc = run.resumed->state.from_llmc;
+    Schedule before = from_llmc ? schedule : schedule_of(recorded, recorded.steps);
+    if (before.kind == Schedule::Kind::Constant && !record.warms_up) {
+        if (schedule.kind == before.kind && schedule.warmup_steps == before.warmup_steps) schedule.warmup_steps = 0;
+        before.warmup_steps = 0;
+    }
+    if (record.step == 0 || record.step >= steps) return schedule;
+    if (const float last = before.rate(record.step - 1);
+        std::abs(schedule.rate(record.step - 1) - last) > 0.01F * last) {
+        notice(
+            "the schedule has changed, so the learning rate jumps from {:.2e} to {:.2e} at step {}; a -k wsd run "
+            "can be extended without a jump from before its cooldown",
+            last, schedule.rate(record.step), record.step + 1);
     }
     return schedule;
 }

@@ -22,8 +22,8 @@ struct Schedule {
     std::string describe() const;
 
     float rate(int64_t step) const {
-        if (kind == Kind::Constant) return peak;
         if (step < warmup_steps) return peak * (float(step + 1) / float(warmup_steps));
+        if (kind == Kind::Constant) return peak;
         const float last = peak * final_fraction;
         const auto progress_from = [&](int64_t start) { return float(step - start) / float(steps - start); };
         if (kind == Kind::Linear) return peak - progress_from(warmup_steps) * (peak - last);

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "llmc/ranks/rendezvous.h"
-#include "llmc/train/history.h"
 #include "llmc/train/mfu.h"
 #include "llmc/train/run_log.h"
 
@@ -22,13 +21,9 @@ std::optional<LogFiles> open_logs(const RunConfig& run, const RunFolder* folder)
     return LogFiles{LogFile(open(folder->log_path())), LogFile(open(folder->metrics_path()))};
 }
 
-CheckpointWriter::Settings writer_settings(const RunConfig& run, RunFolder* folder) {
-    return {folder,
-            run.save_precision,
-            retention_of(run.options, run.own_checkpoint() && run.group.is_root() ? folder : nullptr),
-            run.transfer,
-            run.own_checkpoint(),
-            run.shape.state.offload != Offload::None};
+CheckpointWriter::Settings writer_settings(const RunConfig& run, RunFolder* folder, const Retention& retention) {
+    return {folder,       run.save_precision,   retention,
+            run.transfer, run.own_checkpoint(), run.shape.state.offload != Offload::None};
 }
 
 }  // namespace
@@ -41,13 +36,15 @@ Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Model& mo
       model_(model),
       record_(std::move(start)),
       folder_(folder),
-      checkpoints_(writer_settings(run, folder), comm, run.sharding, model.arrays),
+      best_(run, data, folder),
+      checkpoints_(writer_settings(run, folder, best_.retention()), comm, run.sharding, model.arrays),
       logs_(open_logs(run, folder)),
       report_(data.schedule.steps, run.tokens_per_step,
               seconds_at_peak(comm.device().name(), run.precision, run.layout, run.shape.T,
                               run.tokens_per_step / run.group.size()),
               logs_ ? &*logs_ : nullptr),
       interrupts_(run.group, launch_time, run.options.save_minutes, run.options.max_minutes) {
+    record_.warms_up = data.schedule.warmup_steps == run.options.warmup;
     if (logs_ && !run.parent.empty()) report_.parent(step(), std::filesystem::proximate(run.parent, folder->path()));
     record_.traits = run.traits;
     checkpoints_.warn_if_disk_is_small(step(), data.schedule.steps);
@@ -71,6 +68,7 @@ void Session::run() {
     checkpoints_.confirm();
     if (!group_.alone()) notice("all {} ranks ended with identical weights", group_.size());
     report_.finish();
+    best_.report();
 }
 
 // --keep-best can only judge a checkpoint whose step was validated.
@@ -94,8 +92,13 @@ void Session::validate() {
         for (double Score::*mean : {&Score::loss, &Score::text_loss, &Score::bytes})
             all.*mean += set.weight > 0 ? one.*mean * (set.weight / weights) : 0;
     }
-    if (!data_.validation.empty()) report_.validation(step(), all, sources);
-    if (run_.options.keep_best > 0 && std::isfinite(all.loss)) checkpoints_.note_validation(step(), all.loss);
+    if (!data_.validation.empty()) {
+        report_.validation(step(), all, sources);
+        // As the log has it, so that a resumed run ranks the steps alike.
+        const double logged = std::isfinite(all.loss) ? std::stod(json_number(all.loss)) : NAN;
+        best_.add(step(), logged);
+        if (run_.options.keep_best > 0 && std::isfinite(logged)) checkpoints_.note_validation(step(), logged);
+    }
     if (data_.hellaswag && due(run_.options.val_every)) {
         const int64_t correct = data_.hellaswag->count_correct(losses, run_.shape.B * run_.shape.T, group_.world());
         report_.hellaswag(step(), int64_t(group_.sum({double(correct)})[0]), data_.hellaswag->examples());
@@ -103,8 +106,10 @@ void Session::validate() {
     record_.evaluated = true;
 }
 
+bool Session::save_is_due() const { return due(run_.options.save_every) || interrupts_.save_wanted(); }
+
 bool Session::time_to_save() const {
-    return finished() || (guard_.healthy() && (due(run_.options.save_every) || interrupts_.save_wanted()));
+    return finished() || (guard_.healthy() && (save_is_due() || best_.must_save(step())));
 }
 
 void Session::save() {
@@ -126,7 +131,9 @@ void Session::write_checkpoint(bool last) {
         if (last) throw;
         return notice("step {} was not saved, and training goes on: {}", step(), error.what());
     }
-    last ? checkpoints_.save_last(record_) : checkpoints_.save_in_background(record_);
+    if (last) return checkpoints_.save_last(record_, best_.standing(false));
+    // A model that is there already, as after --init-only, is the user's to keep.
+    checkpoints_.save_in_background(record_, best_.standing(!save_is_due() && !exists(folder_->model_path(step()))));
 }
 
 // No later step will show whether the last update was sound, so one more batch does.

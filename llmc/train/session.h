@@ -3,6 +3,7 @@
 #pragma once
 #include "llmc/checkpoint/writer.h"
 #include "llmc/data/prefetcher.h"
+#include "llmc/train/best_steps.h"
 #include "llmc/train/interrupts.h"
 #include "llmc/train/reporter.h"
 #include "llmc/train/training_data.h"
@@ -47,6 +48,7 @@ public:
 private:
     bool due(int64_t interval) const { return finished() || (interval > 0 && step() > 0 && step() % interval == 0); }
     RoundingKey step_key() const { return RoundingKey().with(run_.seed).with(step()); }
+    bool save_is_due() const;
     void note_whether_evaluation_is_due();
     void check_final_weights();
     void require_identical_replicas();
@@ -59,6 +61,7 @@ private:
     ProcessGroup& group_ = run_.group;
     RunRecord record_;  // with the arrays, this is all that a checkpoint holds
     RunFolder* folder_;
+    BestSteps best_;
     CheckpointWriter checkpoints_;
     std::optional<LogFiles> logs_;  // on rank 0, with -o
     Reporter report_;

@@ -98,7 +98,7 @@ def test_falling_back_keeps_the_dropped_lines():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("-k constant -u 3", "0.003 throughout"),
+        ("-k constant -u 3", "rises to 0.003 by step 3, and stays there"),
         ("", "0.003 throughout (-q below 1 makes it fall)"),
         ("-u 2 -q 0.1", "rises to 0.003 by step 2, then falls to {last} by step 10"),
         ("-u 20", "rises to {last} by the last step"),
@@ -110,7 +110,6 @@ def test_the_table_shows_the_schedule_that_runs(flags, words):
     found = re.search(re.escape(words).replace(r"\{last\}", r"(\S+)") + " *\\|?$", run.out, re.MULTILINE)
     assert found
     assert_close([float(found[1]) if found.groups() else 0.003], run.rates[-1:], relative=5e-3)
-    assert ("ignores -u" in run.err) == ("constant" in flags) == ("constant, peak 0.003, warm-up 0" in run.out)
 
 
 def test_a_rate_that_jumps_is_announced():

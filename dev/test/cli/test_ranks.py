@@ -52,9 +52,9 @@ def test_replicas_that_differ_end_the_run_unsaved(flags):
 
 
 def test_more_ranks_than_rows_or_matrices():
-    flags = f"{SMALL} -e gpt2:l1,c8,h1,t16,v257 -d 32 -z 2 --optimizer muon -n 2"
+    flags = f"{SMALL} -e gpt2:l1,c8,h1,t16,v257 -d 32 -z 2 --optimizer muon"
     want = same_tokens_on_one_rank(flags, 5, "cpu")
-    assert_close(train_on(5, f"{flags} -o five").losses, want.losses, 1e-5)
+    assert_close(train_on(5, f"{flags} -n 2 -o five").losses, want.losses, 1e-5)
 
 
 def test_ranks_share_hellaswag_and_only_one_speaks(hellaswag):  # noqa: F811
@@ -142,10 +142,12 @@ def test_zero_divides_the_planned_and_the_allocated_memory():
     assert peak(2) < peak(1) + 2**17
 
 
-def test_an_fp32_model_from_sharded_masters_says_what_it_holds():
-    run = train_on(2, f"{SMALL} -b 1 -x 1 -v 0 -z 1 -o run --save-precision fp32", "emulated-bf16")
-    assert "holds BF16 values in FP32" in run.err
-    assert read_model("run/model_00000001.bin")[0][1] == 3
+def test_sharded_masters_give_an_fp32_model_only_to_a_run_that_has_recorded_the_flag():
+    flags = f"{SMALL} -b 1 -x 1 -v 0 -o run --save-precision fp32"
+    refused(f"{flags} -z 1 --gpus 2 --dry-run", "--save-precision fp32", "-z 1", status=2, build="emulated-bf16")
+    train(flags, "emulated-bf16")
+    assert "holds BF16 values in FP32" in train_on(2, "-o run -y 1 -x 2 -z 1", "emulated-bf16").err
+    assert read_model("run/model_00000002.bin")[0][1] == 3
 
 
 def test_a_step_that_the_ranks_do_not_divide():

@@ -35,7 +35,7 @@ RUN = f"{SMALL} -b 2 -d 128 -x 6 -u 2 -q 0.1 -v 2 -n 2"
         ("cpu", "-z 0"),
         ("cpu", "-z 1 --host-memory 1e-6"),
         ("cpu", "-z 2 --optimizer muon"),
-        ("emulated-bf16", "-z 1 -b 1 -d 32 -x 3 -m 1 --save-precision fp32"),
+        ("emulated-bf16", "-z 1 -b 1 -d 32 -x 3 -m 1"),
         ("emulated-bf16", "-z 2 -b 1 -d 64 -x 3 -m 1 --state lean --fp8 --optimizer muon"),
         *(on_gpu("cuda-bf16", f"-z {stage}") for stage in range(3)),
     ],
@@ -81,7 +81,7 @@ def test_from_eight_ranks_to_seven():
 
 @pytest.mark.parametrize(("build", "rank"), [("cpu", 0), ("cpu", 2), on_gpu("cuda-bf16", 1)])
 def test_a_killed_rank_ends_the_job_and_the_run_resumes(build, rank):
-    flags = f"{RUN} -d 192 -z 1 -k constant -v 0 -n 3 -nk 2"
+    flags = f"{RUN} -d 192 -z 1 -k constant -q 1 -v 0 -n 3 -nk 2"
     job = launch(f"{flags} -x 1e6 -o run", 3, build)
     read_until(job.stderr, "saved step")
     os.kill(children_of(job)[rank], signal.SIGKILL)

@@ -83,8 +83,6 @@ def assert_lines_kept(old, new, build):
             text = re.sub(NUMBER, "#", text)
         return [" ".join(line.split()) for line in text.splitlines() if not line.startswith("emulator:")]
 
-    # The release printed a warm-up and a final fraction that the constant schedule ignores.
-    old = re.sub(r"(constant, peak \S+) warm-up \d+, final fraction [\d.]+", r"\1 warm-up 0, final fraction 1", old)
     new = re.sub(rf',"bits_per_byte":{NUMBER}', "", new)  # a key that the release's JSON lacks
     remaining = iter(lines(new))
     for line in lines(old):
@@ -140,7 +138,7 @@ def check_training_and_resuming(flags, build="cpu", ranks=1):
         "-r 0 -s 3 -g 24",
         "-r 1 -d 384 -k linear",
         "-r 2 -k wsd -sl 1 -sg 1",
-        "-r 3 -k constant -a 1 --save-precision bf16",
+        "-r 3 -k constant -u 0 -q 1 -a 1 --save-precision bf16",
         "--optimizer muon -d 256",
         "-e gpt2:l3,c48,h2,t21,v257 -t 16 --seed 7 -nk 2 -n 1 -nm 2",
         f"-h 1 --hellaswag-data {ROOT / 'dev/test/fixtures/seeds/hellaswag.bin'}",

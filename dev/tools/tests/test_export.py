@@ -170,12 +170,14 @@ def test_a_step_of_a_run(tool):
 
 def test_the_best_step_of_a_run(tool):
     write_run("run", done=(1, 2, 3, 4, 5), unfinished=(6,))
-    tool.refuses("export run@best -o hf", "no complete checkpoint with a validation loss", "1, 2, 3, 4, 5, 6")
+    tool.refuses("export run@best -o hf", "no validation loss", "1, 2, 3, 4, 5, 6")
     Path("run/main.log").write_text("s:1 tel:-nan\ns:2 tel:3.0000\ns:3 tel:2.0000\ns:3 trl:0.1000 lr:0.1 norm:1\n")
     assert exported_from(tool, "run@best") == "run/model_00000003.bin"
     losses = [(1, None), (2, 0.5), (2, 3.0), (3, 2.00004), (4, 2.00001), (5, 2.00001), (6, 1.0), (7, 0.1)]
     write_jsonl("run/metrics.jsonl", [{"step": step, "val_loss": loss} for step, loss in losses])
     assert exported_from(tool, "run@best") == "run/model_00000004.bin"
+    Path("run/model_00000004.bin").unlink()
+    tool.refuses("export run@best -o hf", "step 4, which was not kept", "--keep-best 1", "1, 2, 3, 5, 6")
 
 
 def write_state(path, *settings):

@@ -1,5 +1,6 @@
-"""Which model file a name means: a file, a run folder, RUN@STEP or RUN@best. The rules are the trainer's."""
+"""Which model file a name means: a file, a run folder, RUN@STEP or RUN@best. The trainer names the best."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -61,19 +62,38 @@ def _models_in(folder: Path) -> dict[int, Path]:
     return dict(models)
 
 
+def _marker_of(model: Path) -> Path:
+    return model.with_name(model.stem.replace("model", "DONE"))
+
+
 def _is_complete(model: Path) -> bool:
-    return model.with_name(model.stem.replace("model", "DONE")).exists()
+    return _marker_of(model).exists()
 
 
 def _best_model(folder: Path, models: dict[int, Path]) -> Path:
-    losses = read_run(folder, "").metrics.get("val_loss", {}) if logs_in(folder) else {}
-    steps = [step for step, path in models.items() if _is_complete(path) and math.isfinite(losses.get(step, math.nan))]
-    if not steps:
+    complete = [step for step, path in models.items() if _is_complete(path)]
+    best = _best_step(folder, complete[-1], _marker_of(models[complete[-1]])) if complete else None
+    if best is None:
         raise ToolError(
-            f"the run '{folder}' has no complete checkpoint with a validation loss logged at its step, so none is "
-            f"best; after the @ give one of {_listed(models)}"
+            f"the run '{folder}' has no validation loss, so no step is best; after the @ give one of {_listed(models)}"
         )
-    return models[min(steps, key=losses.__getitem__)]
+    if best not in models:
+        raise ToolError(
+            f"the run '{folder}' had its lowest validation loss at step {best}, which was not kept; train with "
+            f"--keep-best 1, or after the @ give one of {_listed(models)}"
+        )
+    return models[best]
+
+
+def _best_step(folder: Path, newest: int, marker: Path) -> int | None:
+    """The newest DONE file names it. Those of llm.c and of version 0.1.0 are empty, and leave it to the logs."""
+    try:
+        best = json.loads(marker.read_bytes())["best"]
+        return int(best["step"]) if best else None
+    except (ValueError, KeyError, TypeError):
+        losses = read_run(folder, "").metrics.get("val_loss", {}) if logs_in(folder) else {}
+        steps = (step for step, loss in losses.items() if step <= newest and math.isfinite(loss))
+        return min(steps, key=losses.__getitem__, default=None)
 
 
 def _listed(models: dict[int, Path]) -> str:

@@ -1,0 +1,37 @@
+// Follows a run's validation losses: which step is the best, and which --keep-best must save.
+#pragma once
+#include "llmc/train/history.h"
+#include "llmc/train/training_data.h"
+
+namespace llmc {
+
+// Only rank 0 knows the losses from before a resume, so it decides for all.
+class BestSteps {
+public:
+    BestSteps(const RunConfig& run, const TrainingData& data, const RunFolder* folder);
+
+    // As the run starts.
+    const Retention& retention() const { return at_start_; }
+
+    // Every rank calls it after each validation.
+    void add(int64_t step, double loss);
+
+    bool must_save(int64_t step) const { return step == to_save_; }
+
+    // For the DONE file of a checkpoint that is saved now.
+    Standing standing(bool only_for_its_loss) const;
+
+    // A finished run's last word: its best step, if that is not simply the last or if --keep-best asks for it.
+    void report() const;
+
+private:
+    const RunConfig& run_;
+    const RunFolder* folder_;
+    Retention at_start_;
+    Standing standing_;
+    std::multiset<double> kept_losses_;  // the lowest --keep-best of those that have a checkpoint
+    std::optional<ValidatedStep> latest_;
+    int64_t to_save_ = -1;
+};
+
+}  // namespace llmc
