@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "dev/test/story.h"
+#include "llmc/data/documents.h"
 #include "llmc/train/run_log.h"
 
 namespace {
@@ -50,7 +51,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     });
     attempt([&] {
         Tokenizer as_bytes("", {}, kByteVocabulary);
-        TrainLoader loader(Corpus("-i", path, kByteVocabulary, as_bytes), {2, 4});
+        TrainLoader loader(open_corpus(list_input("-i", path), kByteVocabulary, as_bytes), {2, 4});
         Batch batch(3, 4);
         loader.read(batch, 5, batch.B);
         loader.corpus().fingerprints();

@@ -76,6 +76,14 @@ RunRecord starting_record(const Attempt& attempt, const TrainingData& data, cons
     return record;
 }
 
+std::string describe_data(const RunConfig& run, const TrainingData& data) {
+    const size_t files = data.files.trained.size();
+    const double epochs = double(data.schedule.steps) * double(run.tokens_per_step) / double(data.tokens);
+    return fmt::format("{} tokens in {} file{}, {}", data.tokens, files, files == 1 ? "" : "s",
+                       run.options.overfit ? "the same rows at every step"
+                                           : fmt::format("{:.{}g} epochs", epochs, epochs < 999 ? 3 : 6));
+}
+
 void print_settings(const RunConfig& run, const TrainingData& data, const std::string& device,
                     const std::string& libraries) {
     const Options& o = run.options;
@@ -94,7 +102,8 @@ void print_settings(const RunConfig& run, const TrainingData& data, const std::s
     if (shape.state.offload != Offload::None)
         row("offload",
             fmt::format("{}, {} in host memory", name_of(shape.state.offload), format_bytes(run.memory.host)));
-    row("data", fmt::format("{} tokens", data.tokens));
+    row("data", describe_data(run, data));
+    for (const auto& [name, files] : data.files.rows()) row(name, files);
     for (const std::string& source : data.sources) row("source", source);
     row("tokenizer", data.tokenizer.describe());
     row("step",
@@ -142,6 +151,8 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     }
     TrainingData data = open_training_data(run, recorded);
     if (o.dry_run) {
+        say("data: {}\n", describe_data(run, data));
+        for (const auto& [name, files] : data.files.rows()) say("{}: {}\n", name, printable(files));
         for (const std::string& source : data.sources) say("{}\n", printable(source));
         return print_size_of_run(run, data.schedule.steps);
     }

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "llmc/cli/commands.h"
+#include "llmc/train/data_sources.h"
 #include "llmc/train/device_memory.h"
 #include "llmc/train/reporter.h"
 
@@ -32,8 +33,8 @@ void run_eval(RunConfig& run) {
     std::optional<ValidationLoader> data;
     if (o.hellaswag) hellaswag.emplace(o.hellaswag_data.value_or(kDefaultHellaSwag), V, T);
     if (o.train_data || o.val_data || !o.hellaswag) {
-        Corpus corpus(o.train_data ? "-i" : "-j", o.train_data.value_or(o.val_data.value_or(kDefaultValData)), V,
-                      tokenizer);
+        Corpus corpus = open_to_score(run, o.train_data ? "-i" : "-j",
+                                      o.train_data.value_or(o.val_data.value_or(kDefaultValData)), tokenizer);
         data.emplace(std::move(corpus), B, T, o.val_batches.value_or(-1), ValidationLoader::Coverage::EveryTokenOnce);
     }
     Comm comm(device, run.group);

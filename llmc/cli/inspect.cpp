@@ -90,7 +90,7 @@ void inspect_step(const RunStep& found, LayoutOf layout_of) {
 void inspect_shard(const std::string& path) {
     constexpr int64_t kChunk = 1 << 20;
     Tokenizer none("", {}, kMaxVocabulary);
-    Corpus corpus("inspect", path, kMaxVocabulary, none);
+    Corpus corpus("inspect", {path}, kMaxVocabulary, none);
     const TokenShard& shard = corpus.shards()[0];
     row("kind", corpus.is_masked() ? "token shard with a loss mask" : "token shard");
     row("tokens", std::to_string(corpus.tokens()));

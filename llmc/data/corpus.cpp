@@ -7,8 +7,6 @@
 #include "llmc/base/bin_header.h"
 #include "llmc/base/checksum.h"
 #include "llmc/base/error.h"
-#include "llmc/base/host.h"
-#include "llmc/base/text.h"
 
 namespace llmc {
 namespace {
@@ -19,14 +17,8 @@ constexpr int64_t kTokensCheckedAhead = 1 << 16;
 // Part of the checkpoint format.
 constexpr int64_t kFingerprintTokens = 1 << 16;
 
-bool is_plain_text(const File& file) { return !ends_with(file.path(), ".bin") && !recognise(file); }
-
-// Changes when the file is written to or replaced. The inode would not do: some FUSE mounts renumber them.
-uint64_t identity_of(const File& file) {
-    const int64_t status[] = {file.size(), file.modified()};
-    const std::string start = file.read_prefix(4 * kHeaderBytes);
-    return Checksum().add(status, sizeof status).add(start.data(), int64_t(start.size())).value();
-}
+// This delays the start by little, and spares llm.c's shards of 200 MB.
+constexpr int64_t kBytesWatchedAhead = 1 << 27;
 
 TokenShard open_masked_shard(const File& file, const Tokenizer& tokenizer, int64_t V) {
     const BinHeader header = read_header(file, Magic::MaskedShard, "");
@@ -37,7 +29,7 @@ TokenShard open_masked_shard(const File& file, const Tokenizer& tokenizer, int64
     if (rows < 0 || T < 1 || T > 1 << 20)
         fail("'{}' is damaged: its header has {} rows of {} tokens; prepare the data again", file.path(), rows, T);
     check_file_size(file, kHeaderBytes + 4 * rows * (T + 1));
-    TokenShard shard{file.path(), rows * (T + 1), 4, identity_of(file), nullptr, 0, T};
+    TokenShard shard{file.path(), rows * (T + 1), 4, nullptr, T};
     if (header[1] == 1) shard.unmarked_starts = std::make_shared<RecordStarts>(tokenizer, V);
     return shard;
 }
@@ -50,46 +42,9 @@ TokenShard open_shard(const char* flag, const File& file) {
         fail("'{}' has shard format version {}, and only {} can be read; tokenize the data again", file.path(),
              header[1], version);
     }
-    TokenShard shard{file.path(), uint32_t(header[2]), wide ? 4 : 2, identity_of(file), nullptr, 0};
+    TokenShard shard{file.path(), uint32_t(header[2]), wide ? 4 : 2, nullptr};
     check_file_size(file, kHeaderBytes + shard.tokens * shard.token_bytes);
     return shard;
-}
-
-void warn_of_markup(const std::vector<std::string>& paths) {
-    constexpr std::pair<const char*, const char*> kMarkup[] = {{".jsonl", "JSON"},
-                                                               {".ndjson", "JSON"},
-                                                               {".json", "JSON"},
-                                                               {".csv", "header, separators"},
-                                                               {".tsv", "header, separators"}};
-    for (const std::string& path : paths) {
-        for (const auto& [suffix, markup] : kMarkup) {
-            if (strcasecmp(&path[std::min(path.rfind('.'), path.size())], suffix) != 0) continue;
-            return notice("'{}' is read as plain text, {} and all; `gpt2tool prepare` takes just its documents", path,
-                          markup);
-        }
-    }
-}
-
-// Each file is one document, and starts with the end-of-text token.
-TokenShard join_texts(const char* flag, const std::string& pattern, const std::vector<std::string>& paths,
-                      Tokenizer& tokenizer) {
-    const int64_t token_bytes = tokenizer.size() > 1 << 16 ? 4 : 2;
-    auto tokens = std::make_shared<std::string>();
-    int64_t spelled_out = 0;
-    for (const std::string& path : paths) {
-        const std::string text = read_text(File::open_to_read(path));
-        if (text.empty() && paths.size() == 1) fail("{} '{}' is empty; give it a file with text", flag, path);
-        if (paths.size() == 1 && (starts_with(text, "\n") || ends_with(text, "\n\n"))) {
-            notice("'{}' begins or ends with blank lines, which count as text", path);
-        }
-        const std::vector<int32_t> ids = tokenizer.encode(text, fmt::format("{} '{}'", flag, path));
-        const auto append = [&](int32_t id) { tokens->append(reinterpret_cast<const char*>(&id), token_bytes); };
-        append(tokenizer.end_of_text());
-        std::for_each(ids.begin(), ids.end(), append);
-        spelled_out += tokenizer.count_spelled_end_of_text(text);
-    }
-    tokenizer.warn_of_spelled_end_of_text(spelled_out, fmt::format("{} '{}'", flag, pattern));
-    return {pattern, int64_t(tokens->size()) / token_bytes, token_bytes, 0, tokens, 0};
 }
 
 }  // namespace
@@ -101,39 +56,26 @@ std::string how_to_convert(const std::string& path) {
         path);
 }
 
-Corpus::Corpus(const char* flag, const std::string& pattern, int64_t V, Tokenizer& tokenizer) : flag_(flag), V_(V) {
-    const std::vector<std::string> paths = expand_glob(pattern);
-    if (paths.empty()) fail("{} '{}' matches no file; give {} token shards or plain text", flag, pattern, flag);
-    std::vector<std::string> texts;
-    int64_t text_bytes = 0;
+Corpus::Corpus(const char* flag, const std::vector<std::string>& paths, int64_t V, const Tokenizer& tokenizer)
+    : flag_(flag), V_(V) {
+    std::vector<int32_t> tokens(kTokensCheckedAhead);
     for (const std::string& path : paths) {
         const File file = File::open_to_read(path);
-        if (is_plain_text(file)) {
-            texts.push_back(path);
-            text_bytes += file.size();
-        } else if (has_magic(file, Magic::MaskedShard)) {
-            shards_.push_back(open_masked_shard(file, tokenizer, V));
-        } else {
-            shards_.push_back(open_shard(flag, file));
-        }
+        TokenShard& shard = shards_.emplace_back(
+            has_magic(file, Magic::MaskedShard) ? open_masked_shard(file, tokenizer, V) : open_shard(flag, file));
+        shard.watched = WatchedFile(file);
+        read(shards_.size() - 1, 0, std::min(shard.tokens, kTokensCheckedAhead), tokens.data());
     }
-    if (texts.empty()) {
-        std::vector<int32_t> tokens(kTokensCheckedAhead);
-        for (size_t i = 0; i < shards_.size(); i++) {
-            read(i, 0, std::min(shards_[i].tokens, kTokensCheckedAhead), tokens.data());
-        }
-        return;
+}
+
+void Corpus::watch_ahead() {
+    int64_t bytes_left = kBytesWatchedAhead;
+    for (const TokenShard& shard : shards_) {
+        const int64_t bytes = shard.tokens * shard.token_bytes;
+        if (bytes > bytes_left) continue;
+        shard.watched.watch_all(File::open_to_read(shard.path));
+        bytes_left -= bytes;
     }
-    if (!shards_.empty()) {
-        fail("{} matches both a token shard ('{}') and another file ('{}'); narrow the pattern", flag, shards_[0].path,
-             texts[0]);
-    }
-    warn_of_markup(texts);
-    if (text_bytes > kMaxTextBytes) {
-        fail("{} '{}' is {} of text, and the limit is {}; make shards of it with `gpt2tool prepare`", flag, pattern,
-             format_bytes(text_bytes), format_bytes(kMaxTextBytes));
-    }
-    shards_.push_back(join_texts(flag, pattern, texts, tokenizer));
 }
 
 int64_t Corpus::tokens() const {
@@ -157,13 +99,9 @@ void Corpus::require_row_length(int64_t T) const {
 }
 
 std::string Corpus::read_bytes(const TokenShard& shard, int64_t first, int64_t count) const {
-    if (shard.text) return shard.text->substr((shard.first + first) * shard.token_bytes, count * shard.token_bytes);
+    if (shard.text) return shard.text->substr(first * shard.token_bytes, count * shard.token_bytes);
     if (!open_ || open_->path() != shard.path) open_ = std::make_shared<File>(File::open_to_read(shard.path));
-    std::string bytes(count * shard.token_bytes, '\0');
-    open_->read_at(kHeaderBytes + first * shard.token_bytes, bytes.data(), int64_t(bytes.size()));
-    if (identity_of(*open_) == shard.identity) return bytes;
-    fail("'{}' was changed or replaced after this run checked it; restore it, or accept it by going on with -y 1",
-         shard.path);
+    return shard.watched.read(*open_, kHeaderBytes + first * shard.token_bytes, count * shard.token_bytes);
 }
 
 void Corpus::read(size_t shard, int64_t first, int64_t count, int32_t* out) try {
@@ -192,7 +130,7 @@ std::vector<uint64_t> Corpus::fingerprints() const {
         Checksum checksum;
         checksum.add(&shard.tokens, sizeof shard.tokens);
         if (shard.text) {
-            checksum.add(shard.text->data() + shard.first * shard.token_bytes, shard.tokens * shard.token_bytes);
+            checksum.add(shard.text->data(), shard.tokens * shard.token_bytes);
         } else {
             const int64_t count = std::min(shard.tokens, kFingerprintTokens);
             for (const int64_t first : {int64_t{0}, shard.tokens - count})
@@ -216,12 +154,6 @@ bool Corpus::arrange_as(const std::vector<uint64_t>& wanted, std::vector<uint64_
     shards_ = arranged;
     prints = wanted;
     return true;
-}
-
-Corpus Corpus::split_tail(int64_t tokens) {
-    TokenShard& head = shards_[0];
-    head.tokens -= tokens;
-    return {flag_, TokenShard{head.path, tokens, head.token_bytes, 0, head.text, head.first + head.tokens}, V_};
 }
 
 void Corpus::drop_shards_without_a_batch(int64_t batch_tokens) {

@@ -1,4 +1,4 @@
-// The tokens that a flag names: llm.c's shard files, or plain text.
+// Tokens to read from: llm.c's shard files, or encoded text in memory.
 #pragma once
 #include <algorithm>
 #include <cstdint>
@@ -9,11 +9,9 @@
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
 #include "llmc/data/masked_rows.h"
+#include "llmc/data/watched_file.h"
 
 namespace llmc {
-
-// Text is held in memory, at two bytes a token, or four if the tokenizer has over 65,536.
-constexpr int64_t kMaxTextBytes = int64_t{1} << 30;
 
 // The data failed in the middle of a run. The model is still good, and worth saving.
 struct DataError : Error {
@@ -25,11 +23,10 @@ struct TokenShard {
     std::string path;
     int64_t tokens = 0;
     int64_t token_bytes = 2;
-    uint64_t identity = 0;                    // of a file, when it was checked
     std::shared_ptr<const std::string> text;  // the tokens of a text, as a file would hold them; null for a file
-    int64_t first = 0;                        // the token of `text` that this shard starts at
     int64_t masked_T = 0;  // a shard with a loss mask is rows of this many inputs, and one token more
     std::shared_ptr<const RecordStarts> unmarked_starts{};  // of a masked shard of version 1
+    mutable WatchedFile watched{};
 
     int64_t inputs() const {
         return masked_T > 0 ? tokens / (masked_T + 1) * masked_T : std::max<int64_t>(tokens - 1, 0);
@@ -42,13 +39,19 @@ std::string how_to_convert(const std::string& path);
 class Corpus {
 public:
     // Checks every header and size, and the first tokens of every shard. `flag` is for messages.
-    Corpus(const char* flag, const std::string& pattern, int64_t V, Tokenizer& tokenizer);
+    Corpus(const char* flag, const std::vector<std::string>& paths, int64_t V, const Tokenizer& tokenizer);
+
+    Corpus(const char* flag, std::vector<TokenShard> texts, int64_t V)
+        : flag_(flag), V_(V), shards_(std::move(texts)) {}
 
     const std::vector<TokenShard>& shards() const { return shards_; }
     int64_t tokens() const;
     bool is_text() const { return shards_[0].text != nullptr; }
     bool is_masked() const;  // any of its shards
     const char* flag() const { return flag_; }
+
+    // Reads up to 128 MiB of whole shard files, so that a later change to any part of those is seen.
+    void watch_ahead();
 
     // Fails if a masked shard was made for another T.
     void require_row_length(int64_t T) const;
@@ -63,15 +66,10 @@ public:
     // If `prints`, the shards' fingerprints, are a permutation of `wanted`, reorders both to match and returns true.
     bool arrange_as(const std::vector<uint64_t>& wanted, std::vector<uint64_t>& prints);
 
-    // Removes the last tokens of a text, and returns them as another corpus.
-    Corpus split_tail(int64_t tokens);
-
     // Drops, with a notice, the shards too short for one micro-batch. Fails if that is all of them.
     void drop_shards_without_a_batch(int64_t batch_tokens);
 
 private:
-    Corpus(const char* flag, TokenShard shard, int64_t V) : flag_(flag), V_(V), shards_{std::move(shard)} {}
-
     std::string read_bytes(const TokenShard& shard, int64_t first, int64_t count) const;
 
     const char* flag_;

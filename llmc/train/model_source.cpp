@@ -1,6 +1,7 @@
 #include "llmc/train/model_source.h"
 
 #include "llmc/train/history.h"
+#include "llmc/train/tokenizer_choice.h"
 
 namespace llmc {
 
@@ -20,28 +21,7 @@ std::optional<ModelFile> open_if_file(const Options& options, const Architecture
 }
 
 ModelShape drawn_shape(const Options& options, const Architecture& architecture) {
-    const size_t tokens = options.tokenizer.empty() ? 0 : Tokenizer(options.tokenizer, {}, kMaxVocabulary).size();
-    return parse_descriptor(*options.model, architecture.sizes, int64_t(tokens));
-}
-
-Tokenizer find_tokenizer(const RunConfig& run) {
-    std::optional<std::string> data = run.options.train_data ? run.options.train_data : run.options.val_data;
-    if (!run.options.mix.empty()) data = run.options.mix[0].pattern;
-    std::vector<std::string> folders;
-    if (run.file) folders.push_back(folder_of(run.file->path()));
-    if (data) folders.push_back(folder_of(*data));
-    folders.emplace_back(".");
-    Tokenizer tokenizer(run.options.tokenizer, folders, run.layout.shape().vocabulary, run.options.special_tokens);
-    if (!data || !ends_with(*data, ".bin") || tokenizer.file_name().empty()) return tokenizer;
-
-    const Tokenizer of_shards("", {folder_of(*data)}, kMaxVocabulary);
-    if (!of_shards.file_name().empty() && !of_shards.has_tokens_of(tokenizer)) {
-        notice(
-            "the shards lie beside '{}', and the model's tokenizer is '{}', whose tokens differ; unless that is meant, "
-            "prepare the data again with the model's",
-            of_shards.describe(), tokenizer.describe());
-    }
-    return tokenizer;
+    return parse_descriptor(*options.model, architecture.sizes, vocabulary_to_draw(options));
 }
 
 }  // namespace llmc

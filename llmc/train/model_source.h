@@ -1,4 +1,4 @@
-// What -e and --tokenizer name.
+// What -e names.
 #pragma once
 #include "llmc/train/run_config.h"
 

@@ -8,62 +8,6 @@
 namespace llmc {
 namespace {
 
-constexpr int64_t kLongestTextTail = 1 << 20;
-
-// One -i, or one --mix.
-struct Source {
-    std::string pattern;
-    double weight;
-    Corpus train;
-    std::optional<Corpus> validation{};
-};
-
-const RunRecord* record_of(const RunConfig& run) {
-    return run.resumed && !run.resumed->state.from_llmc ? &run.resumed->state.record : nullptr;
-}
-
-bool validates(const Options& o) { return o.val_every > 0 && o.val_batches != 0; }
-
-Corpus split_text(Corpus& text) { return text.split_tail(std::min(text.tokens() / 10, kLongestTextTail)); }
-
-Source open_only_source(const Options& o, int64_t V, Tokenizer& tokenizer) {
-    const std::string val_path = o.val_data.value_or(kDefaultValData);
-    // -a 1 trains on the validation data, and needs -i only if that is the end of a text. A checkpoint records
-    // the default -i even if it was never read.
-    const bool reads_train =
-        !o.overfit || (o.train_data && !o.val_data && !ends_with(*o.train_data, kDefaultTrainData));
-    Source source{"", 1,
-                  reads_train ? Corpus("-i", o.train_data.value_or(kDefaultTrainData), V, tokenizer)
-                              : Corpus("-j", val_path, V, tokenizer)};
-    if (!reads_train) {
-        source.validation = source.train;
-    } else if (source.train.is_text() && !o.val_data) {
-        source.validation = split_text(source.train);
-    } else if (o.overfit || (validates(o) && (o.val_data || exists(val_path)))) {
-        source.validation.emplace("-j", val_path, V, tokenizer);
-    } else if (validates(o)) {
-        notice("no validation, because -j is not given");
-    }
-    if (o.overfit) source.train = *source.validation;
-    return source;
-}
-
-// A text's end validates it. Shards have theirs where "val" takes the place of the pattern's last "train".
-Source open_mixed_source(const MixFlag& flag, const Options& o, int64_t V, Tokenizer& tokenizer) {
-    Source source{flag.pattern, flag.weight, Corpus("--mix", flag.pattern, V, tokenizer)};
-    std::string val_pattern = flag.pattern;
-    const size_t word = val_pattern.rfind("train");
-    if (source.train.is_text()) {
-        source.validation = split_text(source.train);
-    } else if (word != std::string::npos && !expand_glob(val_pattern.replace(word, 5, "val")).empty()) {
-        if (validates(o)) source.validation.emplace("--mix", val_pattern, V, tokenizer);
-    } else if (validates(o)) {
-        notice("--mix '{}' is not validated: its shards need \"train\" in their pattern, and others with \"val\" there",
-               flag.pattern);
-    }
-    return source;
-}
-
 // The order follows -b as it was given, not the micro-batch that was chosen, so that it is llm.c's.
 DataOrder fresh_order(const RunConfig& run) {
     const int64_t rows = run.tokens_per_step / run.shape.T, ranks = std::min(run.starting_ranks(), rows);
@@ -85,7 +29,8 @@ void begin_new_order(DataOrder& order, const char* change, int64_t step) {
 }
 
 // llm.c's order. The corpus's shards, and their fingerprints, are put in the order that a checkpoint knew them in.
-void load_in_llmc_order(TrainingData& data, const RunConfig& run, const Options& recorded, Corpus corpus) {
+void load_in_llmc_order(TrainingData& data, const RunConfig& run, const Options& recorded, Corpus corpus,
+                        SplitRule rule) {
     if (!run.options.output.empty() || run.group.size() > 1) data.fingerprints = corpus.fingerprints();
     DataOrder order = fresh_order(run);
     if (const RunRecord* record = record_of(run)) {
@@ -97,6 +42,7 @@ void load_in_llmc_order(TrainingData& data, const RunConfig& run, const Options&
             order = record->order;
         }
     }
+    order.split_rule = rule;
     auto loader = std::make_unique<TrainLoader>(std::move(corpus), order);
     data.tokens = loader->corpus().tokens();  // without the shards that are too short
     data.train = std::move(loader);
@@ -133,7 +79,8 @@ DataOrder resumed_mix_order(const RunConfig& run, const Options& recorded, DataO
 }
 
 // A source is known by its content, so neither its name nor its shards' names play a part.
-void load_row_by_row(TrainingData& data, const RunConfig& run, const Options& recorded, std::vector<Source>& sources) {
+void load_row_by_row(TrainingData& data, const RunConfig& run, const Options& recorded, std::vector<Source>& sources,
+                     SplitRule rule) {
     DataOrder order = fresh_order(run);
     std::vector<Corpus> corpora;
     for (Source& source : sources) {
@@ -151,6 +98,7 @@ void load_row_by_row(TrainingData& data, const RunConfig& run, const Options& re
         corpora.push_back(source.train);
     }
     if (record_of(run)) order = resumed_mix_order(run, recorded, order);
+    order.split_rule = rule;
     auto loader = std::make_unique<MixLoader>(std::move(corpora), order);
 
     const int64_t steps = std::max(data.schedule.steps, order.first_step);
@@ -165,26 +113,26 @@ void load_row_by_row(TrainingData& data, const RunConfig& run, const Options& re
     data.train = std::move(loader);
 }
 
-void open_validation(TrainingData& data, const RunConfig& run, const Options& recorded,
-                     const std::vector<Source>& sources) {
+void open_validation(TrainingData& data, const RunConfig& run, const Options& recorded, const DataSources& opened) {
     const Options& o = run.options;
     const RunRecord* record = record_of(run);
     data.validation_rows = record ? recorded.batch.value_or(kDefaultBatch) * record->order.ranks
                                   : o.batch.value_or(kDefaultBatch) * data.train->order().ranks;
     if (record && record->validation_rows > 0) data.validation_rows = record->validation_rows;
-    const auto add = [&](const std::string& source, double weight, const Corpus& corpus) {
+    const auto add = [&](const std::string& source, double weight, const Corpus& corpus, bool spreads) {
         const auto coverage =
-            o.mix.empty() ? ValidationLoader::Coverage::WholeBatches : ValidationLoader::Coverage::SpreadRows;
+            spreads ? ValidationLoader::Coverage::SpreadRows : ValidationLoader::Coverage::WholeBatches;
         data.validation.push_back(
             {source,
              weight,
              {corpus, data.validation_rows, run.shape.T, o.val_batches.value_or(kDefaultValBatches), coverage}});
     };
-    const bool has_own_set = !o.mix.empty() && o.val_data;  // then the sources' losses are only reported
-    if (validates(o) && has_own_set)
-        add("", 1, Corpus("-j", *o.val_data, run.layout.shape().vocabulary, data.tokenizer));
-    for (const Source& source : sources) {
-        if (validates(o) && source.validation) add(source.pattern, has_own_set ? 0 : source.weight, *source.validation);
+    if (opened.validation) add("", 1, *opened.validation, true);
+    for (const Source& source : opened.sources) {
+        if (!validates(o) || !source.validation) continue;
+        // Beside -j, the sources' losses are only reported.
+        add(o.mix.empty() ? "" : source.pattern, opened.validation ? 0 : source.weight, *source.validation,
+            !o.mix.empty() || source.spreads_validation);
     }
     if (o.keep_best > 0 && data.validation.empty())
         fail_usage("--keep-best {} needs a validation loss; give -j, with -v and -m above 0, or use --keep-best 0",
@@ -216,22 +164,22 @@ TrainingData open_training_data(const RunConfig& run, const Options& recorded) {
     if (o.overfit && !o.mix.empty()) fail_usage("-a 1 trains on one set's first batches; leave out either it or --mix");
 
     TrainingData data{find_tokenizer(run)};
-    std::vector<Source> sources;
-    if (o.mix.empty()) sources.push_back(open_only_source(o, V, data.tokenizer));
-    for (const MixFlag& flag : o.mix) sources.push_back(open_mixed_source(flag, o, V, data.tokenizer));
+    DataSources opened = open_sources(run, recorded, data.tokenizer);
+    std::vector<Source>& sources = opened.sources;
+    data.files = opened.files;
     for (const Source& source : sources) {
         data.tokens += source.train.tokens();
         data.masked = data.masked || source.train.is_masked();
     }
     if (o.mix.empty() && !sources[0].train.is_masked()) {
-        load_in_llmc_order(data, run, recorded, sources[0].train);
+        load_in_llmc_order(data, run, recorded, sources[0].train, opened.rule);
         data.schedule = make_schedule(run, recorded, sources[0].train.tokens());
     } else {
         for (const Source& source : sources) source.train.require_row_length(T);
         data.schedule = make_schedule(run, recorded, data.tokens);
-        load_row_by_row(data, run, recorded, sources);
+        load_row_by_row(data, run, recorded, sources, opened.rule);
     }
-    open_validation(data, run, recorded, sources);
+    open_validation(data, run, recorded, opened);
 
     const std::string hellaswag_path = o.hellaswag_data.value_or(kDefaultHellaSwag);
     if (o.hellaswag && (o.hellaswag_data || exists(hellaswag_path))) {

@@ -1,6 +1,6 @@
 // A training run's data, opened and checked, and the schedule, whose length may follow from it.
 #pragma once
-#include "llmc/train/run_config.h"
+#include "llmc/train/data_sources.h"
 
 namespace llmc {
 
@@ -14,8 +14,9 @@ struct ValidationSet {
 struct TrainingData {
     Tokenizer tokenizer;
     std::unique_ptr<Loader> train{};
-    int64_t tokens = 0;                    // to train on
-    bool masked = false;                   // whether any of them are in masked shards
+    int64_t tokens = 0;   // to train on
+    bool masked = false;  // whether any of them are in masked shards
+    FileUse files{};
     std::vector<std::string> sources{};    // a line about each source of --mix
     std::vector<uint64_t> fingerprints{};  // of the training shards
     std::vector<ValidationSet> validation{};

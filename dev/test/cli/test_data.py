@@ -83,6 +83,21 @@ def test_a_shard_that_changes_mid_run_saves_and_stops(shards, in_place):
     assert (run.returncode, len(saved_steps("run"))) == (1, 1)
 
 
+def test_a_touched_shard_goes_on_until_its_content_changes():
+    for shard in range(2):
+        write_shard(f"a_{shard}.bin", random_tokens(200_000))
+    with start(f"{QUICK} -e gpt2:l1,c8,h1,t32,v257 -i 'a_*.bin' -j a_1.bin -x 1e6 -v 1 -o run") as run:
+        read_until(run.stdout, "step    2/")
+        for name in "a_0.bin", "a_1.bin":
+            os.utime(name, (1, 1))
+        # A full pipe stops the run, so it cannot have come this far before.
+        read_until(run.stdout, "step 1000/")
+        with open("a_0.bin", "r+b") as file:
+            file.seek(200_000)
+            file.write(b"\1\0\2\0")
+        assert "'a_0.bin' was changed or replaced" in run.communicate(timeout=60)[1]
+
+
 def test_paths_that_are_not_data():
     refused(f"{QUICK} -i 'none_*.bin'", "-i 'none_*.bin' matches no file")
     refused(f"{QUICK} -j none.bin", "-j 'none.bin' matches no file")
@@ -155,8 +170,6 @@ def test_text_that_cannot_be_used():
     refused(f"{ON_TEXT} -i 'notes.*'", "notes.bin", "notes.txt", "narrow")
     Path("empty.txt").touch()
     refused(f"{ON_TEXT} -i empty.txt", "'empty.txt' is empty")
-    Path("blank.txt").write_text(TEXT + "\n\n", "utf-8")
-    assert "blank lines, which count as text" in train(f"{ON_TEXT} -i blank.txt").err
     Path("short.txt").write_text("hello")
     refused(f"{ON_TEXT} -i short.txt", "short.txt", "6 tokens", "33")
     Path("old.txt").write_bytes(b"one\ncaf\xe9\n" * 100)
@@ -164,13 +177,6 @@ def test_text_that_cannot_be_used():
     with open("huge.txt", "wb") as huge:
         huge.truncate(3 << 30)
     refused(f"{ON_TEXT} -i huge.txt", "3.00 GiB", "limit is 1.00 GiB")
-
-
-@pytest.mark.parametrize("name", ["t.csv", "T.CSV", "t.tsv", "t.json", "t.jsonl"])
-def test_a_table_is_read_raw_with_a_notice(name):
-    Path(name).write_text('id,text\n0,"a, b"\n' * 50)
-    Path("0.txt").write_text(TEXT, "utf-8")
-    assert f"'{name}' is read as plain text" in train(f"{ON_TEXT} -i '*.*'", "cpu").err
 
 
 def test_end_of_text_in_a_text_is_ordinary_unless_asked_for():

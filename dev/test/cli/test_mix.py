@@ -100,7 +100,7 @@ def test_validation_reads_all_of_each_source():
     logged = json.loads(Path("run/metrics.jsonl").read_text())["val_sources"]
     assert_close([logged["a_train_*.bin"], logged["b_train_*.bin"]], [a, b], 1e-5)
     assert_close(train(f"{RUN} {MIX} -x 0 -j b_val_11.bin").val_losses, [loss_of(11)], 1e-5)
-    assert_close(train(f"{RUN} -i a_val_1.bin -x 0 -j 'a_val_*.bin'").val_losses, [loss_of(1)], 1e-5)
+    assert_close(train(f"{RUN} -i b_val_11.bin -x 0 -j 'a_val_*.bin'").val_losses, [loss_of(1)], 1e-5)
 
 
 def test_a_repeated_i_says_which_one_counts():

@@ -157,12 +157,3 @@ def test_a_tokenizer_json_that_cannot_be_used(content, words):
     Path("t.json").write_text(content)
     Path("notes.txt").write_text("some text " * 100)
     refused(f"{ON_TEXT} -i notes.txt --tokenizer t.json", "'t.json'", *words)
-
-
-def test_shards_of_another_tokenizer_are_noted():
-    Path("data").mkdir()
-    write_shard("data/a.bin", range(300))
-    write_tokenizer("own.bin", TOKENS)
-    for tokens in (TOKENS, TOKENS[::-1]):
-        write_tokenizer("data/gpt2_tokenizer.bin", tokens)
-        assert ("tokens differ" in train(f"{ON_TEXT} -i data/a.bin --tokenizer own.bin").err) == (tokens != TOKENS)

@@ -3,6 +3,7 @@
 
 #include "dev/test/unit/scratch.h"
 #include "llmc/base/text.h"
+#include "llmc/data/documents.h"
 #include "llmc/data/loader.h"
 
 namespace llmc {
@@ -22,7 +23,7 @@ struct DataTest : ScratchTest {
             sparse(fmt::format("shard_{}.bin", k), {20240520, 1, lengths[k]}, kHeaderBytes)
                 .write_at(kHeaderBytes, tokens.data(), int64_t{2} * lengths[k]);
         }
-        return {"-i", folder + "/shard_*.bin", 1000, bytes};
+        return {"-i", expand_glob(folder + "/shard_*.bin"), 1000, bytes};
     }
 
     static Tokens first_tokens(TrainLoader& loader, int64_t T, int64_t first_row, int64_t stride, int count) {
@@ -78,7 +79,7 @@ TEST_F(DataTest, ShardOverTwoGibibytes) {
     const File file = sparse("big.bin", {20240520, 1, int32_t(uint32_t{kTokens})}, kHeaderBytes + 2 * kTokens);
     const uint16_t end[] = {7, 8, 999};
     file.write_at(kHeaderBytes + 2 * (kTokens - 3), end, sizeof end);
-    Corpus corpus("-i", file.path(), 100, bytes);
+    Corpus corpus("-i", {file.path()}, 100, bytes);
     EXPECT_EQ(corpus.tokens(), kTokens);
     Tokens got(3);
     corpus.read(0, kTokens - 4, 3, got.data());
@@ -86,16 +87,55 @@ TEST_F(DataTest, ShardOverTwoGibibytes) {
     EXPECT_TRUE(fails_with("token id 999 at position 2999999999", [&] { corpus.read(0, kTokens - 3, 3, got.data()); }));
 }
 
-TEST_F(DataTest, EachTextIsADocumentAndTheTailIsDisjoint) {
+TEST_F(DataTest, EachTextIsADocument) {
     write("b.txt", "c\xc3\xa9");
     write("a.txt", "ab");
-    Corpus corpus("-i", folder + "/*.txt", 257, bytes);
-    Corpus tail = corpus.split_tail(2);
-    Tokens head(corpus.tokens()), rest(tail.tokens());
-    corpus.read(0, 0, corpus.tokens(), head.data());
-    tail.read(0, 0, tail.tokens(), rest.data());
-    EXPECT_EQ(head, (Tokens{256, 'a', 'b', 256, 'c'}));
-    EXPECT_EQ(rest, (Tokens{0xc3, 0xa9}));
+    Corpus corpus = open_corpus(list_input("-i", folder + "/*.txt"), 257, bytes);
+    Tokens all(corpus.tokens());
+    corpus.read(0, 0, corpus.tokens(), all.data());
+    EXPECT_EQ(all, (Tokens{256, 'a', 'b', 256, 'c', 0xc3, 0xa9}));
+}
+
+// Document d is the letter d, so a letter's count says how much of it a side has.
+TEST_F(DataTest, EveryTokenOfADrawnSplitIsOnOneSide) {
+    std::mt19937 rng(1);
+    for (int trial = 0; trial < 100; trial++) {
+        TextFiles documents;
+        std::string all;
+        for (size_t d = 0, count = 1 + rng() % 100; d < count; d++) {
+            const auto text = std::make_shared<std::string>(10 + rng() % (2U << rng() % 12), char(d));
+            documents.push_back({"", rng(), {"", int64_t(text->size()), 1, text}});
+            all += *text;
+        }
+        TextSplit split;
+        split.draw(documents);
+        std::string sides = *split.training_part({}, documents).text;
+        EXPECT_NEAR(double(sides.size()) / double(all.size()), 0.9, documents.size() > 1 ? 0.05 : 0.09);
+        for (const TokenShard& shard : split.validation_part({}, documents)) sides += *shard.text;
+        std::sort(sides.begin(), sides.end());
+        ASSERT_EQ(sides, all);
+    }
+}
+
+TEST_F(DataTest, AWatchedFileMayChangeOnlyWhereItWasNotRead) {
+    const File file = sparse("a.bin", {}, 1 << 20);
+    WatchedFile watched(file);
+    EXPECT_EQ(watched.read(file, 500000, 2), "\0\0"sv);
+    file.write_at(900000, "ab", 2);
+    EXPECT_EQ(watched.read(file, 900000, 2), "ab");
+    file.write_at(2000, "ab", 2);  // the start is part of the stamp, which a coarse clock would not move
+    file.write_at(500000, "ab", 2);
+    EXPECT_TRUE(fails_with("was changed", [&] { watched.read(file, 700000, 2); }));
+}
+
+TEST_F(DataTest, Utf8CharactersAreWholeIncompleteOrInvalid) {
+    for (const std::string_view whole :
+         {"a", "\xc3\xa9", "\xe0\xa0\x80", "\xed\x9f\xbf", "\xf0\x90\x80\x80", "\xf4\x8f\xbf\xbf"}) {
+        EXPECT_EQ(utf8_length(whole), int(whole.size()));
+        for (size_t cut = 1; cut < whole.size(); cut++) EXPECT_EQ(utf8_length(whole.substr(0, cut)), 0);
+    }
+    for (const char* invalid : {"\x80", "\xc1", "\xc3(", "\xe0\x9f", "\xed\xa0", "\xf0\x8f", "\xf4\x90", "\xf5"})
+        EXPECT_EQ(utf8_length(invalid), -1);
 }
 
 TEST_F(DataTest, TextReadsTheSameHoweverItWasSaved) {
@@ -111,7 +151,7 @@ TEST_F(DataTest, TextReadsTheSameHoweverItWasSaved) {
     }
     EXPECT_TRUE(fails_with("line 2 has the byte 0xe9", [&] { text_of("a\n\xe9\n"); }));
     EXPECT_TRUE(fails_with("UTF-16 without a byte-order mark", [&] { text_of("a\0b\0"sv); }));
-    EXPECT_TRUE(fails_with("marked as UTF-16LE", [&] {
+    EXPECT_TRUE(fails_with("marked as UTF-16", [&] {
         text_of(
             "\xff\xfe"
             "a\0b"sv);
