@@ -128,10 +128,6 @@ void print_size_of_run(const RunConfig& run, int64_t steps) {
 void run_training(const Attempt& attempt, PhaseTimes& phases) {
     RunConfig& run = attempt.run;
     const Options& o = run.options;
-    // llm.c records no settings, so those of its run are the ones given now.
-    const bool has_settings = run.resumed && !run.resumed->state.from_llmc;
-    const Options recorded = has_settings ? parse_command_line(run.resumed->state.record.settings).options : o;
-    refuse_idle_flags(run, recorded);
     if (already_finished(attempt, o.steps)) return;
 
     std::optional<Device> device;  // a dry run with --device-memory plans for a GPU that need not be here
@@ -145,6 +141,10 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     } else {
         run.fit_memory(INT64_MAX);
     }
+    // llm.c records no settings, so those of its run are the ones given now.
+    const bool has_settings = run.resumed && !run.resumed->state.from_llmc;
+    const Options recorded = has_settings ? parse_command_line(run.resumed->state.record.settings).options : o;
+    refuse_idle_flags(run, recorded);
     if (o.dry_run && !o.train_data && !o.val_data && o.mix.empty() && !exists(kDefaultTrainData)) {
         print_size_of_run(run, o.steps);
         return notice("no data was checked, because -i is not given");

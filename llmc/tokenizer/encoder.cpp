@@ -39,8 +39,8 @@ Encoder::Encoder(const Vocabulary& vocabulary, std::string origin, bool special_
         if (patterns_.emplace_back(pattern, origin_).may_match_nothing())
             refuse("a regex that can match an empty text");
     }
-    if (vocabulary.normal_form) normalizer_.emplace(*vocabulary.normal_form, origin_);
-    if (normalizer_ || !patterns_.empty())
+    if (vocabulary.normal_form && !vocabulary.text_as_it_is) normalizer_.emplace(*vocabulary.normal_form, origin_);
+    if ((normalizer_ || !patterns_.empty()) && !vocabulary.text_as_it_is)
         unknown_characters_.emplace(unknown_characters(vocabulary.patterns), origin_);
     before_normalizing_ = added_tokens(false);
     after_normalizing_ = added_tokens(true);

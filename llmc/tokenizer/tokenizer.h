@@ -33,6 +33,9 @@ public:
     // 0 for a special token, and NaN for an id without known bytes.
     double bytes_in(int32_t token) const;
 
+    // Before any text is encoded: neither normalizes it nor refuses a character, as version 0.1.0 did not.
+    void take_text_as_it_is() { vocabulary_->text_as_it_is = true; }
+
     // `what` names the text in an error.
     std::vector<int32_t> encode(std::string_view text, const std::string& what);
 

@@ -36,6 +36,7 @@ struct Vocabulary {
     bool whole_words_first = false;   // a word that is a token is not built from merges
     bool bytes_only = false;          // each byte is its own token, and nothing merges
     bool prefix_space = false;
+    bool text_as_it_is = false;
     std::string cannot_encode;          // a feature that the encoder lacks; decoding still works
     std::string cannot_encode_special;  // the same, if only special tokens use it
 };

@@ -164,6 +164,8 @@ TrainingData open_training_data(const RunConfig& run, const Options& recorded) {
     if (o.overfit && !o.mix.empty()) fail_usage("-a 1 trains on one set's first batches; leave out either it or --mix");
 
     TrainingData data{find_tokenizer(run)};
+    // A run that began under the first split rule has ids of text as it is, and other ids would end its data order.
+    if (record_of(run) && record_of(run)->order.split_rule == SplitRule::AsMatched) data.tokenizer.take_text_as_it_is();
     DataSources opened = open_sources(run, recorded, data.tokenizer);
     std::vector<Source>& sources = opened.sources;
     data.files = opened.files;

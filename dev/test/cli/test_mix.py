@@ -87,7 +87,7 @@ def test_text_shards_and_masks_mix_resume_exactly_and_ignore_the_ranks(monkeypat
     assert "'c_train.bin' is not validated" in whole.err
     shutil.copytree("whole", "elsewhere/run", ignore=shutil.ignore_patterns("*_00000006*"))
     for ranks, batch in (1, 3), (3, 1):
-        assert_close(train_on(ranks, f"{flags} -b {batch}").losses, whole.losses, 1e-5)
+        assert_close(train_on(ranks, f"{flags} -n 0 -b {batch}").losses, whole.losses, 1e-5)
     monkeypatch.chdir("elsewhere")
     assert train("-o run -y 1").losses == whole.losses[3:]
     assert outcome("run")[:2] == outcome("../whole")[:2]

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from harness import encode, refused
+from harness import encode, outcome, refused, train
+from state_format import read_state, write_state
 from test_tokenizers import BYTE_LEVEL, TEXTS, TOKENS, added, after, library_ids, spec
 
 # Marks in and out of order, singletons, exclusions from composition, jamo, and compatibility forms.
@@ -71,6 +72,21 @@ def test_white_space_in_a_regex_is_the_librarys(regex):
 def test_a_file_as_the_library_saves_it():
     definition = spec(normalizer=forms("NFC"), pre_tokenizer=BYTE_LEVEL | {"add_prefix_space": True})
     assert_same_ids(json.loads(tokenizers.Tokenizer.from_str(json.dumps(definition)).to_str()), TEXTS + UNNORMALIZED)
+
+
+def test_a_run_of_the_first_release_goes_on_with_the_ids_that_it_had():
+    """That release passed over the normalizer, and recorded no order.split_rule."""
+    Path("t.json").write_text(json.dumps(spec()))
+    Path("notes.txt").write_text("".join(UNNORMALIZED), "utf-8")
+    flags = "-e gpt2:l1,c8,h1,t8 -i notes.txt --tokenizer t.json -m 1 -s 0 -v 1"
+    train(f"{flags} -x 4 -o whole")
+    train(f"{flags} -x 2 -o run")
+    Path("run/tokenizer.json").write_text(json.dumps(spec(normalizer=forms("NFC"))))
+    entries, ranges = read_state("run/state_00000002_00000.bin")
+    write_state("run/state_00000002_00000.bin", [entry for entry in entries if entry[0] != "order.split_rule"], ranges)
+    for steps in 3, 4:
+        train(f"-o run -y 1 -x {steps}")
+    assert outcome("run") == outcome("whole")
 
 
 @pytest.mark.parametrize(

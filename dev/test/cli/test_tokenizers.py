@@ -117,7 +117,7 @@ def test_text_with_a_vocabulary_past_65536_trains_as_its_32_bit_shard_does():
     assert_close(train(f"{flags} -i notes.txt", "cpu").losses, train(f"{flags} -i notes.bin", "cpu").losses)
 
 
-ON_TEXT = f"-e gpt2:l1,c16,h2,t16,v{len(TOKENS)} -b 2 -x 4 -n 2 -g 8"
+ON_TEXT = f"-e gpt2:l1,c16,h2,t16,v{len(TOKENS)} -b 2 -x 4 -g 8"
 
 
 @pytest.mark.parametrize("name", ["gpt2_tokenizer.bin", "tokenizer.json"])
@@ -126,7 +126,7 @@ def test_a_run_keeps_its_tokenizer_and_text_trains_as_its_shards_do(name):
     Path("tokenizer.json").write_text(json.dumps(spec()))
     write_tokenizer("gpt2_tokenizer.bin", TOKENS)
     gpt2tool(f"prepare notes.txt -o shards --tokenizer {name} --val-tokens 0")
-    text = train(f"{ON_TEXT} -i notes.txt -j notes.txt --tokenizer {name} -o unbroken")
+    text = train(f"{ON_TEXT} -i notes.txt -j notes.txt --tokenizer {name} -n 2 -o unbroken")
     assert Path("unbroken", name).read_bytes() == Path(name).read_bytes()
     for path in ("tokenizer.json", "gpt2_tokenizer.bin"):
         Path(path).unlink()
