@@ -7,14 +7,14 @@ from itertools import islice, product
 from pathlib import Path
 
 from gpt2tool.convert.run_folder import find_model
-from gpt2tool.formats.model_file import ModelFile, Shape, parameter_table
+from gpt2tool.formats.model_file import ModelFile, Shape, Traits, parameter_table
 from gpt2tool.plot.run_log import read_run
 from harness import TINY, assert_close, gpt2tool, train, write_tokenizer
 
 
 def test_both_have_the_same_table_of_parameters(tmp_path):
     shape = Shape(maxT=20, V=300, L=3, H=2, C=48, Vp=384)
-    model = ModelFile.create(tmp_path / "model.bin", shape, "fp32")
+    model = ModelFile.create(tmp_path / "model.bin", shape, "fp32", Traits())
     rows = re.findall(r"^tensor +(\S+) (.*)$", train(f"inspect {model.path.name}", "cpu").out, re.MULTILINE)
     assert [(name, tuple(map(int, sizes.split(" x ")))) for name, sizes in rows] == list(parameter_table(shape).items())
 

@@ -1,13 +1,14 @@
 """gpt2tool against files that PyTorch and transformers really wrote, and the trainer's logits against theirs."""
 
 import json
+import os
 from dataclasses import make_dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 from gpt2tool.cli import main
-from harness import TINY, assert_close, train
+from harness import TINY, TINY_DATA, assert_close, train
 
 pytestmark = pytest.mark.reference
 
@@ -53,7 +54,7 @@ def nanogpt_state(model, prefix="", bias=True):
     return state
 
 
-@pytest.mark.parametrize("form", ["zip", "legacy", "shards", "views", "bf16", "fp16"])
+@pytest.mark.parametrize("form", ["zip", "shards", "views", "bf16", "fp16"])
 def test_pytorch_model_bin(form):
     import torch
 
@@ -76,7 +77,7 @@ def test_pytorch_model_bin(form):
             torch.save({name: state[name] for name in state if file_of[name] == file}, f"hf/{file}")
         Path("hf/pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": file_of}))
     else:
-        torch.save(state, "hf/pytorch_model.bin", _use_new_zipfile_serialization=form != "legacy")
+        torch.save(state, "hf/pytorch_model.bin")
     tool("import hf -o model.bin")
     assert_same_logits(model.float())
 
@@ -84,10 +85,9 @@ def test_pytorch_model_bin(form):
 @pytest.mark.parametrize("prefix", ["", "_orig_mod."])
 @pytest.mark.parametrize("bias", [True, False])
 def test_nanogpt_s_checkpoint(prefix, bias, capsys):
-    """The peer computes GPT-2's GELU. nanoGPT's own is the exact one, which the notice is about."""
     import torch
 
-    model = random_model()
+    model = random_model(activation_function="gelu")
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.tensor([[1, 2]])).logits.sum().backward()
     optimizer.step()
@@ -101,9 +101,41 @@ def test_nanogpt_s_checkpoint(prefix, bias, capsys):
     Path("out").mkdir()
     torch.save(checkpoint, "out/ckpt.pt")
     tool(f"import {'out/ckpt.pt' if bias else 'out'} -o model.bin")
-    notices = capsys.readouterr().err
-    assert ("exact GELU" in notices, "no biases" in notices) == (True, not bias)
+    assert ("no biases" in capsys.readouterr().err) == (not bias)
     assert_same_logits(model)
+
+
+def test_the_exact_gelu_holds_through_training_and_export():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = random_model(activation_function="gelu")
+    torch.save({"model": nanogpt_state(model), "model_args": SIZES}, "ckpt.pt")
+    tool("import ckpt.pt -o start.bin")
+    run = train(f"-e start.bin {TINY_DATA} -a 1 -b 2 -t 32 -x 1 -l 0.003 -v 0 -s 0 -o run", "cpu")
+    tokens = torch.tensor(np.fromfile(TINY / "val.bin", "<u2", 65, offset=1024).astype("int64"))
+    loss = torch.nn.functional.cross_entropy(model(tokens[:-1].view(2, 32)).logits.flatten(0, 1), tokens[1:])
+    loss.backward()
+    assert_close(run.losses, [loss.item()], 3e-6)
+    assert_close(run.norms, [torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()], 1e-4)
+    tool("export run -o hf")
+    trained = AutoModelForCausalLM.from_pretrained("hf").eval()
+    assert trained.config.activation_function == "gelu"
+    Path("run/model_00000001.bin").rename("model.bin")
+    assert_same_logits(trained)
+
+
+def test_a_function_that_a_checkpoint_names_is_never_called(capsys):
+    import torch
+
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.makedirs, ("called",)
+
+    torch.save({"extra": MakesAFolder()}, "ckpt.pt")
+    tool("import ckpt.pt -o model.bin", status=1)
+    assert "safe loader refuses it" in capsys.readouterr().err
+    assert not Path("called").exists()
 
 
 def test_build_nanogpt_s_checkpoint():
@@ -115,17 +147,15 @@ def test_build_nanogpt_s_checkpoint():
     assert_same_logits(model)
 
 
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_damaged_checkpoint_is_refused(zipped, capsys):
+def test_a_damaged_checkpoint_is_refused(capsys):
     import torch
 
     state = nanogpt_state(random_model())
-    torch.save({"model": state, "model_args": SIZES}, "ckpt.pt", _use_new_zipfile_serialization=zipped)
+    torch.save({"model": state, "model_args": SIZES}, "ckpt.pt")
     whole = Path("ckpt.pt").read_bytes()
     damaged = [whole[:length] for length in (0, 100, 2000, len(whole) - 1)]
-    if zipped:  # The older format has no checksums.
-        at = whole.index(state["transformer.wpe.weight"].numpy().tobytes())
-        damaged.append(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+    at = whole.index(state["transformer.wpe.weight"].numpy().tobytes())
+    damaged.append(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
     for contents in damaged:
         Path("ckpt.pt").write_bytes(contents)
         tool("import ckpt.pt -o model.bin", status=1)
@@ -133,7 +163,7 @@ def test_a_damaged_checkpoint_is_refused(zipped, capsys):
     assert not Path("model.bin").exists()
 
 
-@pytest.mark.parametrize("activation", ["gelu_python_tanh", "gelu_accurate", "gelu_fast"])
+@pytest.mark.parametrize("activation", ["gelu_python_tanh", "gelu_accurate", "gelu_fast", "gelu_python"])
 def test_a_config_s_other_spellings(activation):
     from transformers import AutoModelForCausalLM
 

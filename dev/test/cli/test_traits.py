@@ -85,7 +85,7 @@ def test_traits_that_mean_nothing_here_are_refused(version, words, word):
 def test_the_exact_gelu_gives_the_logits_that_transformers_gave(build):
     """They are the first 32 after "abc". The tanh form misses them by over ten times the tolerance."""
     folder = FIXTURES / "exact_gelu_v13"
-    logits = first_logits(folder / "model.bin", "abc", build=build)
+    logits = first_logits(folder / "model.bin", "abc", "-f 0", build)
     assert_close(logits[:32], np.loadtxt(folder / "expected_logits.txt"), 1e-5)
 
 

@@ -15,7 +15,10 @@ JINJA_TEMPLATE = r"""
     {%- elif message['role'] == 'user' %}
         {{- 'User: ' + content + '\n' }}
     {%- elif message['role'] == 'assistant' %}
-        {{- 'Assistant: ' + content + eos_token }}
+        {{- 'Assistant:' }}
+        {%- generation %}
+            {{- ' ' + content + eos_token }}
+        {%- endgeneration %}
     {%- else %}
         {{- raise_exception('The role ' + message['role'] + ' is not system, user or assistant') }}
     {%- endif %}

@@ -3,10 +3,14 @@
 import hashlib
 import os
 import sys
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from fnmatch import fnmatch
 from http.client import HTTPException
 from pathlib import Path
+from threading import Thread
+from typing import TypeVar
 from urllib.parse import quote
 from urllib.request import urlopen
 
@@ -16,6 +20,23 @@ from gpt2tool.json_file import read_json_object, write_json_object
 from gpt2tool.staging import staged
 
 TIMEOUT_SECONDS = 60
+Answer = TypeVar("Answer")
+
+
+def _ask_hub(question: Callable[[], Answer]) -> Future[Answer] | None:
+    """None if it takes too long. huggingface_hub limits the wait for a file, but not for a repository's listing."""
+    from huggingface_hub import constants
+
+    answer: Future[Answer] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(question())
+        except Exception as error:
+            answer.set_exception(error)
+
+    Thread(target=ask, daemon=True).start()
+    return answer if wait([answer], constants.HF_HUB_ETAG_TIMEOUT).done else None
 
 
 def from_hub(repository: str, patterns: list[str], remedy: str, kind: str = "model") -> Path:
@@ -26,10 +47,22 @@ def from_hub(repository: str, patterns: list[str], remedy: str, kind: str = "mod
     if not sys.stderr.isatty():
         disable_progress_bars()
     notice(f"fetching {repository} from Hugging Face, or from its cache")
+
+    def look_up() -> None:  # As snapshot_download is about to.
+        huggingface_hub.repo_info(repository, repo_type=kind)
+        next(iter(huggingface_hub.list_repo_tree(repository, repo_type=kind)), None)
+
+    if silent := _ask_hub(look_up) is None:
+        notice("Hugging Face does not answer, so only the cache is used; HF_HUB_ETAG_TIMEOUT sets the seconds to wait")
     try:
-        return Path(huggingface_hub.snapshot_download(repository, repo_type=kind, allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, repo_type=kind, allow_patterns=patterns, local_files_only=silent
+            )
+        )
     except Exception as error:  # Its releases use different HTTP clients, whose errors share no other base.
-        raise ToolError(f"cannot fetch '{repository}' from Hugging Face ({first_line(error)}); {remedy}") from error
+        cause = "it does not answer, and the cache lacks these files" if silent else first_line(error)
+        raise ToolError(f"cannot fetch '{repository}' from Hugging Face ({cause}); {remedy}") from error
 
 
 def dataset_files(repository: str, pattern: str, remedy: str) -> list[Path]:
@@ -58,11 +91,11 @@ def _list_dataset(repository: str, pattern: str) -> list[str] | None:
     from huggingface_hub import constants
 
     saved = Path(constants.HF_ASSETS_CACHE, "gpt2tool", quote(f"{repository}/{pattern}", safe="") + ".json")
-    try:
-        tree = huggingface_hub.list_repo_tree(repository, os.path.dirname(pattern) or None, repo_type="dataset")
-        names = sorted(entry.path for entry in tree if fnmatch(entry.path, pattern))
-    except Exception:  # As in from_hub, the errors share no other base.
+    folder = os.path.dirname(pattern) or None
+    tree = _ask_hub(lambda: list(huggingface_hub.list_repo_tree(repository, folder, repo_type="dataset")))
+    if tree is None or tree.exception():
         return read_json_object(saved).get("files") if saved.exists() else None
+    names = sorted(entry.path for entry in tree.result() if fnmatch(entry.path, pattern))
     with suppress(ToolError), staged(saved.parent) as stage:  # A shared cache may be read-only.
         write_json_object(stage / saved.name, {"files": names})
     return names

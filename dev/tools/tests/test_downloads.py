@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import shutil
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -146,7 +147,26 @@ def test_import_by_name_falls_back_on_pytorch_s_weights(server):
     folder = write_checkpoint("hub/owner/old", random_tensors(V=297))
     (folder / "model.safetensors").unlink()
     (folder / "pytorch_model.bin").write_text("damaged")
-    assert "pytorch_model.bin' is truncated" in run_against(server, "import owner/old -o model.bin", status=1)
+    assert "/pytorch_model.bin'" in run_against(server, "import owner/old -o model.bin", status=1)
+    assert "pytorch_model.bin" in server.fetched
+
+
+def test_a_hub_that_never_answers_gives_way_to_the_cache(server, spec, monkeypatch):
+    folder = Path("hub/HuggingFaceFW/fineweb/sample/10BT")
+    folder.mkdir(parents=True)
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["the king is thinking"]}), folder / "a.parquet")
+    Path("hub/owner/tiny").mkdir(parents=True)
+    write_json("hub/owner/tiny/tokenizer.json", spec)
+    command = "prepare fineweb --shard-tokens 4 --tokenizer owner/tiny -o"
+    run_against(server, f"{command} online")
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1")
+    with socket.create_server(
+        ("127.0.0.1", 0)
+    ) as silent:  # The kernel accepts its connections, and nothing reads them.
+        server.url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        assert "only the cache is used" in run_against(server, f"{command} cached")
+        assert "the cache lacks" in run_against(server, "import owner/other -o model.bin", status=1)
+    assert read_shards("cached", "fineweb") == [296, *encode_whole(spec, "the king is thinking")]
 
 
 def test_a_url_is_checked_and_fetched_once(tool, server, monkeypatch):

@@ -1,8 +1,7 @@
 """Hugging Face folders to model files."""
 
-import os
 import pickle
-import zipfile
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -156,14 +155,9 @@ def test_a_tokenizer_that_renumbers_the_model_s_tokens_does_not_grow_it(tool, sp
     tool.refuses(f"{IMPORT} --tokenizer {write_json('t.json', spec)}", "has 298 tokens")
 
 
-def test_a_function_that_a_checkpoint_names_is_never_called(tool):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, ("called",)
-
-    with zipfile.ZipFile("ckpt.pt", "w") as archive:
-        archive.writestr("ckpt/data.pkl", pickle.dumps({"extra": MakesAFolder()}))
-    Path("old.pt").write_bytes(pickle.dumps(MakesAFolder()))
-    tool.refuses("import ckpt.pt -o model.bin", "'ckpt.pt' holds no state dict")
-    tool.refuses("import old.pt -o model.bin", "'old.pt' is truncated, or not a PyTorch checkpoint")
-    assert not Path("called").exists()
+def test_a_pytorch_file_says_what_it_needs(tool, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    Path("ckpt.pt").write_bytes(b"PK")
+    tool.refuses("import ckpt.pt -o model.bin", "'ckpt.pt' needs PyTorch", "pip install")
+    Path("old.pt").write_bytes(pickle.dumps({}))
+    tool.refuses("import old.pt -o model.bin", "'old.pt' is a bare pickle", "safetensors")

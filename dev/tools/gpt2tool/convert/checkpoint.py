@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,10 +37,10 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class TorchTensor(StoredTensor):
-    view: torch_file.Tensor
+    view: Any = field(compare=False)  # A torch.Tensor.
 
     def load(self) -> Weights:
-        return self.view.load()
+        return torch_file.to_numpy(self.view)
 
 
 def plain_name(key: str) -> str:
@@ -67,9 +67,9 @@ def tensors_in(path: Path) -> dict[str, StoredTensor]:
 def torch_tensors(path: Path, state_dict: object) -> dict[str, StoredTensor]:
     entries = state_dict.items() if isinstance(state_dict, dict) else ()
     tensors: dict[str, StoredTensor] = {
-        plain_name(key): TorchTensor(path, key, view.shape, view.storage.dtype, view)
+        plain_name(key): TorchTensor(path, key, tuple(view.shape), torch_file.dtype_of(view), view)
         for key, view in entries
-        if isinstance(key, str) and isinstance(view, torch_file.Tensor)
+        if isinstance(key, str) and torch_file.is_tensor(view)
     }
     if not tensors:
         raise ToolError(f"'{path}' holds no state dict; save the model with torch.save(model.state_dict(), ...)")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpt2tool.errors import ToolError
-from gpt2tool.formats.model_file import DTYPES, Shape, padded, parameter_table
+from gpt2tool.formats.model_file import DTYPES, Shape, Traits, padded, parameter_table
 from gpt2tool.json_file import JsonObject, read_json_object
 
 CONFIG_NAME, WEIGHTS_NAME, INDEX_NAME = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -20,9 +20,12 @@ SIZE_ALIASES = {
     "n_embd": "hidden_size",
 }
 
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
+EXACT_GELUS = ("gelu", "gelu_python")
+
 # Settings that change the maths, each with the values that match the trainer. The first is transformers' default.
 FIXED: dict[str, tuple[object, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"),
+    "activation_function": TANH_GELUS + EXACT_GELUS,
     "layer_norm_epsilon": (1e-5,),
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
@@ -30,7 +33,7 @@ FIXED: dict[str, tuple[object, ...]] = {
 }
 
 
-def read_shape(path: Path) -> Shape:
+def read_config(path: Path) -> tuple[Shape, Traits]:
     config = read_json_object(path)
     if (kind := config.get("model_type")) != "gpt2":
         raise ToolError(f"'{path}' has the model_type {kind!r}, not 'gpt2'; use a model such as openai-community/gpt2")
@@ -45,7 +48,7 @@ def read_shape(path: Path) -> Shape:
                 f"'{path}' has {key} = {config[key]!r}, and the trainer computes with {allowed[0]!r}; use a model "
                 "with GPT-2's own architecture"
             )
-    return shape
+    return shape, Traits(exact_gelu=config.get("activation_function") in EXACT_GELUS)
 
 
 def checked_shape(path: Path, sizes: JsonObject) -> Shape:
@@ -60,13 +63,14 @@ def checked_shape(path: Path, sizes: JsonObject) -> Shape:
     return shape
 
 
-def config_of(shape: Shape, dtype: str, end_of_text: int | None, dropout: float = 0.0) -> JsonObject:
+def config_of(shape: Shape, traits: Traits, dtype: str, end_of_text: int | None, dropout: float) -> JsonObject:
     return {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
         **dict(zip(SIZES, (shape.maxT, shape.V, shape.L, shape.H, shape.C), strict=True)),
         "n_ctx": shape.maxT,
         **{key: allowed[0] for key, allowed in FIXED.items()},
+        "activation_function": (EXACT_GELUS if traits.exact_gelu else TANH_GELUS)[0],
         "embd_pdrop": dropout,
         "resid_pdrop": dropout,
         "attn_pdrop": 0.0,  # The trainer drops no attention weights, and transformers assumes 0.1.

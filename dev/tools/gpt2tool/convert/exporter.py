@@ -2,6 +2,7 @@
 
 import shutil
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -12,9 +13,9 @@ from gpt2tool.console import notice, progress_of
 from gpt2tool.convert.config import CONFIG_NAME, INDEX_NAME, PREFIX, WEIGHTS_NAME, config_of
 from gpt2tool.convert.run_folder import dropout_of, find_model
 from gpt2tool.convert.run_folder import newest_model as newest_model
-from gpt2tool.errors import ToolError, first_line
+from gpt2tool.errors import ToolError, UsageError, first_line
 from gpt2tool.formats.model_file import DTYPES, ModelFile, Parameter, convert_finite
-from gpt2tool.formats.state_file import verify_model
+from gpt2tool.formats.state_file import verify_model, was_tuned_on_masked_shards
 from gpt2tool.json_file import JsonObject, write_json_object
 from gpt2tool.staging import staged
 from gpt2tool.tokenizer import locate
@@ -24,11 +25,20 @@ from gpt2tool.tokenizer.bpe import BYTE_TOKENS, JSON_NAME, Tokenizer
 EARLIER_MODEL = (
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|merges\.txt|chat_template\.(jinja|json)"
     r"|(tokenizer|tokenizer_config|generation_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|adapter_config\.json|adapter_model\.(safetensors|bin)"
 )
+EARLIER_TEMPLATES = "additional_chat_templates/*.jinja"
+FILE_SUFFIXES = (".gguf", ".ggml", ".onnx", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".zip", ".tar", ".gz")
 
 
 def run(args: Namespace) -> None:
     output: Path = args.output
+    if (suffix := output.suffix.lower()) in FILE_SUFFIXES:
+        remedy = ", and convert that with llama.cpp's convert_hf_to_gguf.py" if suffix == ".gguf" else ""
+        raise UsageError(
+            f"-o '{output}' names a {suffix} file, and export writes a folder for transformers; give "
+            f"-o '{output.with_suffix('')}'{remedy}"
+        )
     model = ModelFile.open(find_model(args.model))
     if output.resolve() == model.path.parent.resolve():
         raise ToolError(f"-o '{output}' is the folder of '{model.path.name}'; give the export a folder of its own")
@@ -40,16 +50,22 @@ def run(args: Namespace) -> None:
     verify_model(model)
     dtype = args.dtype or model.dtype
     end_of_text = tokenizer.end_of_text if tokenizer else None
+    shape = replace(model.shape, maxT=model.traits.length(model.shape))
+    marks_prompts = model.traits.marks_prompts or was_tuned_on_masked_shards(model.path)
     with staged(output, EARLIER_MODEL) as stage:
-        write_json_object(stage / CONFIG_NAME, config_of(model.shape, dtype, end_of_text, dropout_of(model.path)))
+        write_json_object(
+            stage / CONFIG_NAME, config_of(shape, model.traits, dtype, end_of_text, dropout_of(model.path))
+        )
         if tokenizer:
-            tokenizer.save(stage / JSON_NAME)
-            write_json_object(stage / "tokenizer_config.json", _tokenizer_config(tokenizer, model.shape.maxT))
+            (tokenizer.opening_with_end_of_text() if marks_prompts else tokenizer).save(stage / JSON_NAME)
+            write_json_object(stage / "tokenizer_config.json", _tokenizer_config(tokenizer, shape.maxT, marks_prompts))
             roles = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end_of_text)
             # Without max_length, a pipeline generates 256 tokens, and fails where that passes the context.
-            write_json_object(stage / "generation_config.json", {**roles, "max_length": model.shape.maxT})
-        _write_weights(model, dtype, stage, args.shard_mib << 20)
-    print(f"{output}: {model.shape} in {dtype}, from {model.path}")
+            write_json_object(stage / "generation_config.json", {**roles, "max_length": shape.maxT})
+        _write_weights(model, shape.maxT, dtype, stage, args.shard_mib << 20)
+    for template in output.glob(EARLIER_TEMPLATES):
+        template.unlink()
+    print(f"{output}: {shape} in {dtype}, from {model.path}")
     if tokenizer:
         print(f"{output / JSON_NAME}: a vocabulary of {tokenizer.size:,}, from {tokenizer.origin}")
 
@@ -62,16 +78,19 @@ def _tokenizer_for(model: ModelFile) -> Tokenizer | None:
     if beside:
         return beside
     if vocabulary in locate.GPT2_MODEL_VOCABULARIES:
-        return locate.load_tokenizer(None)
+        return locate.gpt2_tokenizer()
     notice(f"there is no tokenizer beside '{model.path}', so the export has none; --tokenizer names one")
     return None
 
 
-def _tokenizer_config(tokenizer: Tokenizer, context: int) -> JsonObject:
+def _tokenizer_config(tokenizer: Tokenizer, context: int, marks_prompts: bool) -> JsonObject:
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it is.
         "bos_token": tokenizer.end_of_text_name,
         "eos_token": tokenizer.end_of_text_name,
+        "pad_token": tokenizer.end_of_text_name,
+        "padding_side": "left",  # So that every prompt of a batch ends where its answer begins.
+        **({"add_bos_token": True} if marks_prompts else {}),
         "model_max_length": context,
         "model_input_names": ["input_ids", "attention_mask"],  # GPT-2 would add token_type_ids to its embeddings.
         "clean_up_tokenization_spaces": False,
@@ -79,10 +98,11 @@ def _tokenizer_config(tokenizer: Tokenizer, context: int) -> JsonObject:
     }
 
 
-def _write_weights(model: ModelFile, dtype: str, stage: Path, shard_bytes: int) -> None:
+def _write_weights(model: ModelFile, positions: int, dtype: str, stage: Path, shard_bytes: int) -> None:
     element_bytes = DTYPES[dtype].itemsize
-    total = sum(parameter.size for parameter in model.parameters) * element_bytes
-    shards = _group(model.parameters, shard_bytes // element_bytes)
+    kept = [replace(p, shape=(positions, model.shape.C)) if p.name == "wpe.weight" else p for p in model.parameters]
+    total = sum(parameter.size for parameter in kept) * element_bytes
+    shards = _group(kept, shard_bytes // element_bytes)
     file_of = {}
     with progress_of(f"shard 1/{len(shards)}", total) as progress:
         for number, parameters in enumerate(shards, 1):

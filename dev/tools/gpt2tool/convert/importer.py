@@ -12,13 +12,14 @@ from gpt2tool import download
 from gpt2tool.console import notice, progress_of
 from gpt2tool.convert import checkpoint, nanogpt, torch_file
 from gpt2tool.convert.checkpoint import StoredTensor
-from gpt2tool.convert.config import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME, read_shape
+from gpt2tool.convert.config import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME, read_config
 from gpt2tool.errors import ToolError, UsageError
 from gpt2tool.formats.model_file import (
     DTYPES,
     EMBEDDING,
     ModelFile,
     Shape,
+    Traits,
     convert_finite,
     padded,
     parameters_of,
@@ -27,7 +28,7 @@ from gpt2tool.staging import staged
 from gpt2tool.tokenizer import locate
 from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Tokenizer
 
-HUB_FILES = [CONFIG_NAME, WEIGHTS_NAME, INDEX_NAME, "model-*.safetensors", *locate.HUB_FILES]
+HUB_FILES = [CONFIG_NAME, WEIGHTS_NAME, INDEX_NAME, "model-*.safetensors"]
 HUB_TORCH_FILES = [checkpoint.TORCH_WEIGHTS_NAME, checkpoint.TORCH_INDEX_NAME, "pytorch_model-*.bin"]
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # Older checkpoints saved these constants.
@@ -36,6 +37,7 @@ CAUSAL_MASK = re.compile(r"h\.\d+\.attn\.(masked_)?bias")  # Older checkpoints s
 class Source(NamedTuple):
     path: Path  # A folder or a file.
     shape: Shape
+    traits: Traits
     tensors: dict[str, StoredTensor]
     config_name: str = CONFIG_NAME  # What gave the shape, for messages.
 
@@ -55,11 +57,12 @@ def run(args: Namespace) -> None:
     dtype = args.dtype or ("bf16" if all(tensor.dtype == "BF16" for tensor in tensors.values()) else "fp32")
     tokenizer = locate.load_tokenizer(args.tokenizer) if args.tokenizer else _own_tokenizer(source)
     shape = _shape_for(tokenizer, source) if tokenizer else source.shape
+    traits = replace(source.traits, marks_prompts=tokenizer is not None and _marks_prompts(tokenizer))
     with staged(output.parent) as stage:
         tokenizer_path = locate.stage_tokenizer(tokenizer, output.parent, stage) if tokenizer else None
         if tokenizer is None:
             notice(f"'{args.model}' has no tokenizer, so none is written; --tokenizer names one")
-        _copy(tensors, ModelFile.create(stage / output.name, shape, dtype))
+        _copy(tensors, ModelFile.create(stage / output.name, shape, dtype, traits))
     print(f"{output}: {shape} in {dtype}")
     if tokenizer and tokenizer_path:
         print(f"{tokenizer_path}: a vocabulary of {tokenizer.size:,}")
@@ -77,7 +80,7 @@ def _open_source(model: str) -> Source:
     if path.is_dir():
         if not (path / CONFIG_NAME).exists():
             raise ToolError(f"'{model}' has no {CONFIG_NAME}; {remedy}")
-        return Source(path, read_shape(path / CONFIG_NAME), checkpoint.list_tensors(path))
+        return Source(path, *read_config(path / CONFIG_NAME), checkpoint.list_tensors(path))
     if path.suffix == ".safetensors":
         tensors = checkpoint.tensors_in(path)
     elif nanogpt.is_checkpoint(contents := torch_file.load(path)):
@@ -86,16 +89,17 @@ def _open_source(model: str) -> Source:
         tensors = checkpoint.torch_tensors(path, contents)
     if not (config := path.with_name(CONFIG_NAME)).exists():
         raise ToolError(f"'{model}' does not say how many heads it has, and has no {CONFIG_NAME} beside it; {remedy}")
-    return Source(path, read_shape(config), tensors)
+    return Source(path, *read_config(config), tensors)
 
 
 def _download(name: str) -> Path:
     """Many repositories hold the weights in both formats, so PyTorch's are fetched only if there are no safetensors."""
     remedy = "there is no such folder either; check the name and the network"
-    folder = download.from_hub(name, HUB_FILES, remedy)
+    files = HUB_FILES + locate.hub_files(name)
+    folder = download.from_hub(name, files, remedy)
     if (folder / CONFIG_NAME).exists() and not ((folder / WEIGHTS_NAME).exists() or (folder / INDEX_NAME).exists()):
-        read_shape(folder / CONFIG_NAME)  # Refuses another architecture before the large download.
-        folder = download.from_hub(name, HUB_FILES + HUB_TORCH_FILES, remedy)
+        read_config(folder / CONFIG_NAME)  # Refuses another architecture before the large download.
+        folder = download.from_hub(name, files + HUB_TORCH_FILES, remedy)
     return folder
 
 
@@ -103,7 +107,17 @@ def _own_tokenizer(source: Source) -> Tokenizer | None:
     if source.config_name != nanogpt.SETTINGS_NAME:
         return locate.tokenizer_in(source.folder)
     # nanoGPT saves no tokenizer. It uses GPT-2's, except for its models of characters.
-    return locate.load_tokenizer(None) if source.shape.V in locate.GPT2_MODEL_VOCABULARIES else None
+    return locate.gpt2_tokenizer() if source.shape.V in locate.GPT2_MODEL_VOCABULARIES else None
+
+
+def _marks_prompts(tokenizer: Tokenizer) -> bool:
+    """Whether transformers would put the end-of-text token before this model's prompts."""
+    if tokenizer.opening not in (None, tokenizer.end_of_text_name):
+        notice(
+            f"'{tokenizer.origin}' puts {tokenizer.opening} before each text, and nothing here does; to prompt the "
+            "model as it is now, begin with that token and give --special-tokens"
+        )
+    return tokenizer.opening == tokenizer.end_of_text_name
 
 
 def _shape_for(tokenizer: Tokenizer, source: Source) -> Shape:

@@ -11,7 +11,7 @@ from gpt2tool.convert.checkpoint import StoredTensor, TorchTensor, torch_tensors
 from gpt2tool.convert.config import checked_shape
 from gpt2tool.convert.torch_file import Placeholder
 from gpt2tool.errors import ToolError
-from gpt2tool.formats.model_file import EMBEDDING, Shape, Weights, parameters_of
+from gpt2tool.formats.model_file import EMBEDDING, Shape, Traits, Weights, parameters_of
 
 CHECKPOINT_NAME, SETTINGS_NAME = "ckpt.pt", "model_args"
 SIZES = ("block_size", "vocab_size", "n_layer", "n_head", "n_embd")  # In the order of Shape's fields.
@@ -27,7 +27,7 @@ def is_checkpoint(contents: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(contents, dict) and isinstance(contents.get("model"), dict)
 
 
-def read_checkpoint(path: Path, contents: dict[str, Any]) -> tuple[Shape, dict[str, StoredTensor]]:
+def read_checkpoint(path: Path, contents: dict[str, Any]) -> tuple[Shape, Traits, dict[str, StoredTensor]]:
     # nanoGPT saves the sizes as a dictionary, and build-nanogpt as an object of its GPTConfig class.
     settings = contents.get(SETTINGS_NAME, contents.get("config"))
     if isinstance(settings, Placeholder):
@@ -43,11 +43,9 @@ def read_checkpoint(path: Path, contents: dict[str, Any]) -> tuple[Shape, dict[s
     for parameter in parameters_of(shape):
         tensor = tensors.get(parameter.name)
         if isinstance(tensor, TorchTensor) and parameter.transposed:  # nn.Linear is (out, in).
-            tensors[parameter.name] = replace(tensor, shape=tensor.shape[::-1], view=tensor.view.transposed())
+            tensors[parameter.name] = replace(tensor, shape=tensor.shape[::-1], view=tensor.view.t())
         elif tensor is None and not has_biases and parameter.name.endswith(".bias"):
             tensors[parameter.name] = AbsentBias(path, parameter.name, parameter.shape, dtype)
     if not has_biases:
         notice(f"'{path}' has no biases, so they start at zero; the trainer will learn them")
-    if SETTINGS_NAME in contents:
-        notice("nanoGPT uses the exact GELU, and the trainer GPT-2's tanh form, so the logits differ a little")
-    return shape, tensors
+    return shape, Traits(exact_gelu=SETTINGS_NAME in contents), tensors  # build-nanogpt has the tanh form.

@@ -15,6 +15,7 @@ from gpt2tool.formats.header import HEADER_BYTES, Magic, pack_header, read_heade
 Weights = NDArray[Any]
 DTYPES: dict[str, np.dtype[Any]] = {"fp32": np.dtype("<f4"), "bf16": np.dtype(ml_dtypes.bfloat16)}
 VERSIONS = {"fp32": 3, "bf16": 5}
+OTHER_MATHS = 10  # Added to the version of a model that is not plain GPT-2, so that llm.c refuses it.
 VOCABULARY_PADDING = 128
 MAX_MODEL_VOCABULARY = 1 << 20
 EMBEDDING = "wte.weight"
@@ -49,6 +50,34 @@ class Shape:
         if self.C % (8 * self.H) or self.C > 128 * self.H:
             return f"the head size is {self.C} / {self.H} = {self.C / self.H:g}, and must be a multiple of 8 up to 128"
         return None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The header's words after the shape, as llmc/params/traits.h explains them."""
+
+    untrained_positions: int = 0
+    marks_prompts: bool = False
+    exact_gelu: bool = False
+
+    @property
+    def is_plain_gpt2(self) -> bool:
+        return not self.exact_gelu
+
+    def length(self, shape: Shape) -> int:
+        """The longest sequence to give the model. Before any training, one position is as good as another."""
+        return shape.maxT - self.untrained_positions or shape.maxT
+
+
+def _traits_in(path: Path, words: list[int], shape: Shape, other_maths: bool) -> Traits:
+    allowed = (range(shape.maxT + 1), (0, 1), (int(other_maths),))
+    for index, (word, values) in enumerate(zip(words, allowed, strict=True), 8):
+        if word not in values:
+            raise ToolError(
+                f"'{path}' has an unusable header: word {index} is {word}; copy or download it again, or use the "
+                "release that wrote it"
+            )
+    return Traits(words[0], bool(words[1]), bool(words[2]))
 
 
 def padded(vocabulary: int) -> int:
@@ -118,21 +147,21 @@ def convert_finite(values: Weights, dtype: str, place: str) -> Weights:
 class ModelFile:
     """Reads and writes one parameter at a time, in any order."""
 
-    def __init__(self, path: Path, shape: Shape, dtype: str) -> None:
-        self.path, self.shape, self.dtype = path, shape, dtype
+    def __init__(self, path: Path, shape: Shape, dtype: str, traits: Traits) -> None:
+        self.path, self.shape, self.dtype, self.traits = path, shape, dtype, traits
         self.parameters = parameters_of(shape)
         self.size = self._offset(self.parameters[-1].first + self.parameters[-1].size)
 
     @classmethod
     def open(cls, path: Path) -> "ModelFile":
-        version, *words = read_header(path, Magic.MODEL, "give a model file or a run folder")[:7]
-        dtype = next((name for name, number in VERSIONS.items() if number == version), None)
+        version, *words = read_header(path, Magic.MODEL, "give a model file or a run folder")[:10]
+        dtype = next((name for name, number in VERSIONS.items() if version in (number, number + OTHER_MATHS)), None)
         if dtype is None:
-            raise ToolError(f"'{path}' has model format version {version}; use a file of version 3 (FP32) or 5 (BF16)")
-        shape = Shape(*words)
+            raise ToolError(f"'{path}' has model format version {version}; use a file of version 3, 5, 13 or 15")
+        shape = Shape(*words[:6])
         if problem := shape.problem():
             raise ToolError(f"'{path}' has an unusable header: {problem}; copy or download it again")
-        model = cls(path, shape, dtype)
+        model = cls(path, shape, dtype, _traits_in(path, words[6:], shape, version > OTHER_MATHS))
         if (size := path.stat().st_size) != model.size:
             raise ToolError(
                 f"'{path}' has {size:,} bytes, and {shape} in {dtype} has {model.size:,}; copy or download it again"
@@ -140,11 +169,12 @@ class ModelFile:
         return model
 
     @classmethod
-    def create(cls, path: Path, shape: Shape, dtype: str) -> "ModelFile":
+    def create(cls, path: Path, shape: Shape, dtype: str, traits: Traits) -> "ModelFile":
         """A file of zeros. The embedding's padding rows are never written, and so stay zero."""
-        model = cls(path, shape, dtype)
+        model = cls(path, shape, dtype, traits)
+        version = VERSIONS[dtype] + (0 if traits.is_plain_gpt2 else OTHER_MATHS)
         with path.open("wb") as file:
-            file.write(pack_header(Magic.MODEL, VERSIONS[dtype], *astuple(shape)))
+            file.write(pack_header(Magic.MODEL, version, *astuple(shape), *astuple(traits)))
             file.truncate(model.size)
         return model
 

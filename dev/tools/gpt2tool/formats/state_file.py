@@ -1,4 +1,4 @@
-"""What a checkpoint's state file says of its model file: its checksums, and the flags that trained it."""
+"""What a checkpoint's state file says of its model file: its checksums, and how it was trained."""
 
 import os
 import re
@@ -44,12 +44,23 @@ def verify_model(model: ModelFile) -> None:
 
 def read_settings(model: Path) -> dict[str, str] | None:
     """The value of each flag, by its long name. None if no state file of ours can tell."""
-    try:
-        entries = _read_manifest(state) if (state := _state_of(model)) else []
-    except _Unreadable:
-        return None
+    entries = _entries_for(model)
     flags = (os.fsdecode(value).partition("=") for key, value in entries if key == b"setting")
     return {flag: value for flag, _, value in flags} if entries else None
+
+
+def was_tuned_on_masked_shards(model: Path) -> bool:
+    """Older model files do not say so themselves. Without --mix, only masked shards are read by source."""
+    entries = dict(_entries_for(model))
+    by_source = b"order.sources" in entries and "--mix" not in (read_settings(model) or {})
+    return by_source and entries.get(b"step") != entries.get(b"order.first_step")
+
+
+def _entries_for(model: Path) -> list[tuple[bytes, bytes]]:
+    try:
+        return _read_manifest(state) if (state := _state_of(model)) else []
+    except _Unreadable:
+        return []
 
 
 def _state_of(model: Path) -> Path | None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,20 @@ from gpt2tool.tokenizer.gpt2_rules import END_OF_TEXT, spell, unspell
 BIN_NAME, JSON_NAME = "gpt2_tokenizer.bin", "tokenizer.json"
 BYTE_TOKENS = [*(bytes([byte]) for byte in range(256)), END_OF_TEXT.encode()]
 END_OF_TEXT_NAMES = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+END_OF_TEXT_MARK = "end_of_text"  # A key of our own on an added token, where the names alone would choose another.
 
 BatchEncoder = Callable[[list[str]], list[NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a Hugging Face folder says that its texts end with."""
+
+    model_ids: tuple[int, ...] = ()
+    tokenizer_name: str | None = None
+
+
+NOTHING_DECLARED = Declared()
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class Tokenizer:
     spec: JsonObject  # The contents of its tokenizer.json.
     end_of_text: int
     table: list[bytes] | None  # Each id's bytes; None if a gpt2_tokenizer.bin cannot describe this tokenizer.
+    opening: str | None = None  # The token that its post-processor put before each text.
 
     @classmethod
     def from_table(cls, origin: str, table: list[bytes], end_of_text: int) -> "Tokenizer":
@@ -42,20 +55,22 @@ class Tokenizer:
         return cls(origin, spec, end_of_text, table)
 
     @classmethod
-    def from_spec(cls, origin: str, spec: JsonObject) -> "Tokenizer":
+    def from_spec(cls, origin: str, spec: JsonObject, declared: Declared = NOTHING_DECLARED) -> "Tokenizer":
         try:
             _check_kind(origin, spec)
-            end_of_text = _find_or_add_end_of_text(origin, spec)
-            return cls(origin, spec, end_of_text, _exact_table(spec, end_of_text))
+            end_of_text = _find_or_add_end_of_text(origin, spec, declared)
+            opening = _opening_token(spec.get("post_processor"))
+            _drop_what_changes_ids(spec)
+            return cls(origin, spec, end_of_text, _exact_table(spec, end_of_text), opening)
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise ToolError(
                 f"'{origin}' is not a tokenizer.json ({error!r}); check that it is the right file"
             ) from error
 
     @classmethod
-    def from_file(cls, path: Path) -> "Tokenizer":
+    def from_file(cls, path: Path, declared: Declared = NOTHING_DECLARED) -> "Tokenizer":
         if path.suffix.lower() == ".json":
-            return cls.from_spec(str(path), read_json_object(path))
+            return cls.from_spec(str(path), read_json_object(path), declared)
         return cls.from_table(str(path), *read_tokenizer(path))
 
     @classmethod
@@ -95,6 +110,19 @@ class Tokenizer:
         else:
             path.write_text(json.dumps(self.spec, ensure_ascii=False), encoding="utf-8")
 
+    def opening_with_end_of_text(self) -> "Tokenizer":
+        """For transformers, which then begins each prompt as a masked shard does."""
+        name = self.end_of_text_name
+        mark = {"SpecialToken": {"id": name, "type_id": 0}}
+        first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+        template = {
+            "type": "TemplateProcessing",
+            "single": [mark, first],
+            "pair": [mark, first, second],
+            "special_tokens": {name: {"id": name, "ids": [self.end_of_text], "tokens": [name]}},
+        }
+        return replace(self, spec={**self.spec, "post_processor": template}, opening=name)
+
     def same_as(self, other: "Tokenizer") -> bool:
         return self.end_of_text == other.end_of_text and (self.table or self.spec) == (other.table or other.spec)
 
@@ -102,10 +130,8 @@ class Tokenizer:
         """Encodes texts on all cores, and adds and cuts nothing. A special token's name is text, unless asked for."""
         import tokenizers
 
-        spec = {**self.spec, "truncation": None, "padding": None, "post_processor": None}
-        spec["model"] = {**self.spec["model"], "dropout": None}
         try:
-            engine: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            engine: Any = tokenizers.Tokenizer.from_str(json.dumps(self.spec))
             if hasattr(engine, "compile"):  # Release 1.0 changed the interface; transformers still asks for 0.x.
                 switches = {"add_special_tokens": False, "encode_special_tokens": not special_tokens}
                 encode = partial(engine.compile().encode_batch, **switches)
@@ -134,12 +160,39 @@ def _check_kind(origin: str, spec: JsonObject) -> None:
         raise ToolError(f"the tokenizer '{origin}' is {kind}; use a byte-level BPE tokenizer, such as GPT-2's")
 
 
-def _find_or_add_end_of_text(origin: str, spec: JsonObject) -> int:
+def _drop_what_changes_ids(spec: JsonObject) -> None:
+    """Training sees a text's own ids, so every file that is written from this one must give just those."""
+    spec.update({key: None for key in ("truncation", "padding", "post_processor") if key in spec})
+    if "dropout" in spec["model"]:
+        spec["model"]["dropout"] = None
+
+
+def _opening_token(processor: JsonObject | None) -> str | None:
+    if not processor:
+        return None
+    if "processors" in processor:
+        return next(filter(None, map(_opening_token, processor["processors"])), None)
+    name: str | None = processor.get("cls", [None])[0]
+    return name or processor.get("single", [{}])[0].get("SpecialToken", {}).get("id")
+
+
+def _declared_name(declared: Declared, ids: dict[str, int], special: list[str]) -> str | None:
+    """The model's word counts first. A config often keeps GPT-2's id by mistake, so an ordinary token's is ignored."""
+    could_end = {ids[name]: name for name in (*special, *END_OF_TEXT_NAMES) if name in ids}
+    names = [could_end[index] for index in declared.model_ids if index in could_end]
+    if names and declared.tokenizer_name not in names:
+        return names[0]
+    return declared.tokenizer_name if declared.tokenizer_name in ids else None
+
+
+def _find_or_add_end_of_text(origin: str, spec: JsonObject, declared: Declared) -> int:
     """Finds the token that opens documents, or adds one, and makes it special so that no text encodes to it."""
     added = spec.setdefault("added_tokens", [])
     ids = _ids_of(spec)
     special = [token["content"] for token in added if token["special"]]
-    name = next((name for name in END_OF_TEXT_NAMES if name in special), END_OF_TEXT)
+    marked = [token["content"] for token in added if token.pop(END_OF_TEXT_MARK, False)]
+    by_name = next((name for name in END_OF_TEXT_NAMES if name in special), END_OF_TEXT)
+    name: str = marked[0] if marked else _declared_name(declared, ids, special) or by_name
     if name not in ids:
         ids[name] = 1 + max(ids.values())
         notice(f"'{origin}' has no end-of-text token, so {name} is added as id {ids[name]}")
@@ -147,6 +200,8 @@ def _find_or_add_end_of_text(origin: str, spec: JsonObject) -> int:
         added[:] = [token for token in added if token["content"] != name]
         added.append(gpt2_rules.special_token(name, ids[name]))
         added.sort(key=lambda token: token["id"])
+    if name != by_name:
+        next(token for token in added if token["content"] == name)[END_OF_TEXT_MARK] = True
     return ids[name]
 
 

@@ -8,12 +8,19 @@ from gpt2tool.console import notice
 from gpt2tool.errors import ToolError
 from gpt2tool.json_file import read_json_object
 from gpt2tool.tokenizer import gpt2_rules
-from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Tokenizer
+from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Declared, Tokenizer
 
 GPT2_REPOSITORY = "openai-community/gpt2"
 GPT2_VOCABULARY = 50257
 GPT2_MODEL_VOCABULARIES = (GPT2_VOCABULARY, 50304)  # nanoGPT counts the padding rows.
-HUB_FILES = [JSON_NAME, "vocab.json", "merges.txt", "added_tokens.json"]
+VOCABULARY_FILES = [JSON_NAME, "vocab.json", "merges.txt", "added_tokens.json"]
+MODEL_CONFIGS = ["generation_config.json", "config.json"]
+TOKENIZER_CONFIGS = ["tokenizer_config.json", "special_tokens_map.json"]
+
+
+def hub_files(repository: str) -> list[str]:
+    """GPT-2's end-of-text token is known, so a cache without its configs is whole."""
+    return VOCABULARY_FILES + ([] if repository == GPT2_REPOSITORY else MODEL_CONFIGS + TOKENIZER_CONFIGS)
 
 
 def could_be_repository(source: str) -> bool:
@@ -34,7 +41,7 @@ def load_tokenizer(source: str | None) -> Tokenizer:
         remedy = f"give --tokenizer a local {JSON_NAME} or {BIN_NAME}"
         if not could_be_repository(source):
             raise ToolError(f"the tokenizer '{source}' does not exist; {remedy}")
-        path = download.from_hub(source, HUB_FILES, remedy)
+        path = download.from_hub(source, hub_files(source), remedy)
     if not path.is_dir():
         return Tokenizer.from_file(path)
     if tokenizer := tokenizer_in(path):
@@ -42,8 +49,26 @@ def load_tokenizer(source: str | None) -> Tokenizer:
     raise ToolError(f"'{source}' has no {JSON_NAME}, {BIN_NAME}, or vocab.json with merges.txt; check --tokenizer")
 
 
+def gpt2_tokenizer() -> Tokenizer:
+    """The gpt2_tokenizer.bin that is here may be any tokenizer, in spite of its name."""
+    tokenizer = load_tokenizer(None)
+    return tokenizer if tokenizer.size == GPT2_VOCABULARY else load_tokenizer(GPT2_REPOSITORY)
+
+
+def _declared_in(folder: Path) -> Declared:
+    def first(names: list[str], key: str) -> object:
+        values = (read_json_object(folder / name).get(key) for name in names if (folder / name).exists())
+        return next((value for value in values if value is not None), None)
+
+    ids, token = first(MODEL_CONFIGS, "eos_token_id"), first(TOKENIZER_CONFIGS, "eos_token")
+    name = token.get("content") if isinstance(token, dict) else token
+    listed = ids if isinstance(ids, list) else [ids]
+    return Declared(tuple(id_ for id_ in listed if type(id_) is int), name if isinstance(name, str) else None)
+
+
 def tokenizer_in(folder: Path) -> Tokenizer | None:
-    found = [Tokenizer.from_file(folder / name) for name in (JSON_NAME, BIN_NAME) if (folder / name).exists()]
+    paths = [folder / name for name in (JSON_NAME, BIN_NAME) if (folder / name).exists()]
+    found = [Tokenizer.from_file(path, _declared_in(folder)) for path in paths]
     if found:
         if not found[0].same_as(found[-1]):
             raise ToolError(f"'{found[0].origin}' and '{found[1].origin}' differ; name the right one with --tokenizer")
@@ -56,7 +81,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     spec = gpt2_rules.spec_of(read_json_object(vocabulary), pairs)
     if (added := folder / "added_tokens.json").exists():
         spec["added_tokens"] = [gpt2_rules.special_token(name, id_) for name, id_ in read_json_object(added).items()]
-    return Tokenizer.from_spec(str(vocabulary), spec)
+    return Tokenizer.from_spec(str(vocabulary), spec, _declared_in(folder))
 
 
 def check_fits_model(tokenizer: Tokenizer, vocabulary: int) -> None:
@@ -72,12 +97,17 @@ def stage_tokenizer(tokenizer: Tokenizer, folder: Path, stage: Path) -> Path | N
     if tokenizer.file_name is None:
         return None
     path = folder / tokenizer.file_name
+    for there in filter(Path.exists, dict.fromkeys((folder / BIN_NAME, path))):  # The trainer takes the .bin first.
+        if tokenizer.same_as(Tokenizer.from_file(there)):
+            continue
+        if there.resolve() == Path(tokenizer.origin).resolve():
+            raise ToolError(
+                f"'{there}' alone does not say that texts end with {tokenizer.end_of_text_name}, so the trainer "
+                "needs a copy that does; give -o another folder"
+            )
+        raise ToolError(
+            f"'{there}' is another tokenizer than '{tokenizer.origin}'; remove it, or give -o another folder"
+        )
     if not path.exists():
         tokenizer.save(stage / path.name)
-    elif str(path) != tokenizer.origin and not tokenizer.same_as(Tokenizer.from_file(path)):
-        raise ToolError(
-            f"'{path}' is another tokenizer than '{tokenizer.origin}'; remove it, or give -o another folder"
-        )
-    if path.name == JSON_NAME and (folder / BIN_NAME).exists():
-        notice(f"the trainer would take '{folder / BIN_NAME}' first, so give it --tokenizer '{path}'")
     return path
