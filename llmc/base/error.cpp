@@ -16,6 +16,20 @@ void print_message(const char* label, const std::string& message) {
     fprintf(stderr, "%s: %s\n", label, printable(message).c_str());
 }
 
+void throw_error(fmt::string_view format, fmt::format_args values) { throw Error(fmt::vformat(format, values)); }
+
+void throw_usage_error(fmt::string_view format, fmt::format_args values) {
+    throw UsageError(fmt::vformat(format, values));
+}
+
+void print_notice(fmt::string_view format, fmt::format_args values) {
+    if (!quiet) print_message("notice", fmt::vformat(format, values));
+}
+
+void print_result(FILE* stream, fmt::string_view format, fmt::format_args values) {
+    if (!quiet) fputs(fmt::vformat(format, values).c_str(), stream);
+}
+
 void keep_quiet() { quiet = true; }
 bool is_quiet() { return quiet; }
 

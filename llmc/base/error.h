@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #endif
 
+#include <cstdio>
 #include <stdexcept>
 #include <string>
 
@@ -26,14 +27,20 @@ struct Stopped : std::runtime_error {
     int status;
 };
 
+// The templates below only pack their values for these, so that a call costs the compiler little.
+[[noreturn]] void throw_error(fmt::string_view format, fmt::format_args values);
+[[noreturn]] void throw_usage_error(fmt::string_view format, fmt::format_args values);
+void print_notice(fmt::string_view format, fmt::format_args values);
+void print_result(FILE* stream, fmt::string_view format, fmt::format_args values);
+
 template <class... Values>
 [[noreturn]] void fail(fmt::format_string<const Values&...> format, const Values&... values) {
-    throw Error(fmt::format(format, values...));
+    throw_error(format, fmt::make_format_args(values...));
 }
 
 template <class... Values>
 [[noreturn]] void fail_usage(fmt::format_string<const Values&...> format, const Values&... values) {
-    throw UsageError(fmt::format(format, values...));
+    throw_usage_error(format, fmt::make_format_args(values...));
 }
 
 // From now on this process prints errors only. Every rank but rank 0 calls it.
@@ -46,19 +53,19 @@ void print_message(const char* label, const std::string& message);
 // One line on stderr, about something that does not stop the run.
 template <class... Values>
 void notice(fmt::format_string<const Values&...> format, const Values&... values) {
-    if (!is_quiet()) print_message("notice", fmt::format(format, values...));
+    print_notice(format, fmt::make_format_args(values...));
 }
 
 // A result, on stdout. A failed write does not throw, because a lost terminal must not end a run unsaved.
 template <class... Values>
 void say(fmt::format_string<const Values&...> format, const Values&... values) {
-    if (!is_quiet()) fputs(fmt::format(format, values...).c_str(), stdout);
+    print_result(stdout, format, fmt::make_format_args(values...));
 }
 
 // A figure on stderr, for one that scripts which parse stdout do not expect.
 template <class... Values>
 void say_aside(fmt::format_string<const Values&...> format, const Values&... values) {
-    if (!is_quiet()) fputs(fmt::format(format, values...).c_str(), stderr);
+    print_result(stderr, format, fmt::make_format_args(values...));
 }
 
 // Escapes control characters, so that text from a file or a flag cannot send commands to the terminal.

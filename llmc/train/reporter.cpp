@@ -4,15 +4,12 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <nlohmann/json.hpp>
 #include <utility>
+
+#include "llmc/tokenizer/json_string.h"
 
 namespace llmc {
 namespace {
-
-std::string json_string(const std::string& text) {
-    return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
 
 // It is shown on a terminal only, so that scripts get llm.c's line as it is.
 std::string time_left(double seconds) {
