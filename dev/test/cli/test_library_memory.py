@@ -10,7 +10,7 @@ from test_library_faults import machine
 MODEL = "-e gpt2:l1,c16,h1,t16,v257"
 RUN = f"{MODEL} {TINY_DATA} -b 1 -x 1 -v 0 -s 1 -g 2"
 # Each of these takes more than the plan leaves to the kernels, so none can hide there.
-TAKEN = {"context_mib": 700, "blas_handle_mib": 600, "blas_module_mib": 800}
+TAKEN = {"context_mib": 700, "blas_handle_mib": 600, "blas_module_mib": 800, "cudnn_mib": 900}
 LEFT_TO_KERNELS = 512
 
 
@@ -32,7 +32,7 @@ def least_memory(flags):
 def test_a_dry_run_shows_what_was_measured():
     text = train(f"{RUN} --dry-run", "emulated-bf16", env=gpu(8192)).out
     rows = [mebibytes(text, row) for row in ["capacity", "context", "libraries", "kernels", "available"]]
-    assert rows == pytest.approx([8192, 700, 1400, 512, 5580], abs=6)  # GiB are printed with two decimals
+    assert rows == pytest.approx([8192, 700, 2300, 512, 4680], abs=6)  # GiB are printed with two decimals
 
 
 def test_a_plan_that_just_fits_takes_its_first_step():

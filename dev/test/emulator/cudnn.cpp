@@ -14,11 +14,13 @@
 size_t cudnnGetVersion() { return emulator::number_setting("CUDNN_VERSION", 91900); }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
+    if (!emulator::take_memory("CUDNN_MIB")) emulator::misuse("cuDNN finds no memory to start in");
     *handle = new cudnnContext;
     return CUDNN_STATUS_SUCCESS;
 }
 
 cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
+    emulator::return_memory("CUDNN_MIB");
     delete handle;
     return CUDNN_STATUS_SUCCESS;
 }
