@@ -95,6 +95,8 @@ def assert_same_files(folder, build="cpu", trained=True):
     assert any(name.startswith("model_") for name in names)
     for name in names:
         old, new = Path("old", folder, name).read_bytes(), Path("new", folder, name).read_bytes()
+        if name.startswith("model_") and not any(old[32:40]):  # The release does not record how a model was trained.
+            new = new[:32] + old[32:40] + new[40:]
         if name == "metrics.jsonl":
             for was, now in zip(map(json.loads, old.splitlines()), map(json.loads, new.splitlines()), strict=True):
                 assert was.keys() <= now.keys()
