@@ -9,6 +9,7 @@
 #include "llmc/base/text.h"
 #include "llmc/cli/commands.h"
 #include "llmc/infer/chat.h"
+#include "llmc/train/device_memory.h"
 
 namespace llmc {
 namespace {
@@ -78,9 +79,9 @@ void run_generate(RunConfig& run) {
     if (length > run.shape.T) notice("the prompt has {} tokens, and the model sees its last {}", length, run.shape.T);
     const int64_t window = run.shape.T = run.shape.window =
         converses ? run.shape.T : std::min(run.shape.T, length + o.max_tokens);
-    run.fit_memory(device.free_bytes());
-
     Comm comm(device, run.group);
+    run.fit_memory(measure_memory(comm, o).available);
+
     const Model model = run.architecture.open(comm, run);
     std::optional<AtomicFile> logits_file;
     if (!o.logits.empty()) logits_file.emplace(o.logits);

@@ -1,7 +1,5 @@
 #include "llmc/train/history.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <charconv>
 
@@ -11,11 +9,16 @@ namespace llmc {
 namespace {
 
 std::string list_steps(const std::vector<int64_t>& steps) {
-    constexpr int64_t kEachEnd = 10;
-    if (int64_t(steps.size()) <= 2 * kEachEnd)
-        return steps.empty() ? "none" : fmt::format("{}", fmt::join(steps, ", "));
-    return fmt::format("{}, ..., {}", fmt::join(steps.begin(), steps.begin() + kEachEnd, ", "),
-                       fmt::join(steps.end() - kEachEnd, steps.end(), ", "));
+    constexpr size_t kEachEnd = 10;
+    std::string list;
+    for (size_t i = 0; i < steps.size(); i++) {
+        if (i < kEachEnd || i + kEachEnd >= steps.size()) {
+            list += fmt::format(", {}", steps[i]);
+        } else if (i == kEachEnd) {
+            list += ", ...";
+        }
+    }
+    return list.empty() ? "none" : list.substr(2);
 }
 
 }  // namespace

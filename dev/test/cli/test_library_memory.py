@@ -47,7 +47,7 @@ def test_nccl_counts_where_it_takes_more_than_the_plan_holds_for_it():
     assert "this run needs" in train_on(2, RUN, "emulated-bf16", status=1, env=gpu(least - 2, nccl_mib=2000)).err
 
 
-@pytest.mark.parametrize("command", ["eval -j tokens.bin -b 1"])
+@pytest.mark.parametrize("command", ["eval -j tokens.bin -b 1", "generate --prompt a --max-tokens 1"])
 def test_eval_and_generate_count_the_libraries_too(command):
     write_shard("tokens.bin", random_tokens(17))
     full = sum(TAKEN.values()) + LEFT_TO_KERNELS
