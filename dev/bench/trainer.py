@@ -112,11 +112,39 @@ def random_shard(count: int, vocabulary: int = 50257) -> Iterator[Path]:
         yield shard
 
 
-def write_masked_shard(path: Path, rows: int, seq_len: int, vocabulary: int = 50257) -> None:
-    """Nine tokens in ten are targets. That is the mask's worst case: many rows are gathered, and few are skipped."""
-    tokens = random.Random(0).choices(range(vocabulary), k=rows * (seq_len + 1))
-    words = [token | (i % (seq_len + 1) % 10 > 0) << 31 for i, token in enumerate(tokens)]
-    path.write_bytes(struct.pack(f"<4i1008x{len(words)}I", 20261226, 1, rows, seq_len, *words))
+def write_records(path: Path, rows: Sequence[Sequence[Sequence[int]]], seq_len: int) -> None:
+    """A masked shard from each row's records, which are padded. All but a record's first tenth are targets."""
+    words: list[int] = []
+    for records in rows:
+        row = [
+            token | (place == 0) << 30 | (place > len(record) // 10) << 31
+            for record in records
+            for place, token in enumerate(record)
+        ]
+        words += [*row, 1 << 30, *[0] * seq_len][: seq_len + 1]
+    path.write_bytes(struct.pack(f"<4i1008x{len(words)}I", 20261226, 2, len(rows), seq_len, *words))
+
+
+def cut_into_records(tokens: Sequence[int], mean_length: int, draws: random.Random) -> list[Sequence[int]]:
+    """Their lengths vary as those of real records do: most are short, and a few long."""
+    records = []
+    while tokens:
+        length = 2 + int(draws.expovariate(1 / mean_length))
+        records.append(tokens[:length])
+        tokens = tokens[length:]
+    return records
+
+
+def write_masked_shard(path: Path, rows: int, seq_len: int, vocabulary: int = 50257, mean_length: int = 0) -> None:
+    """Nine tokens in ten are targets. That is the mask's worst case: many rows are gathered, and few are skipped.
+
+    A row is one record, unless `mean_length` packs it with shorter ones.
+    """
+    draws = random.Random(0)
+    tokens = [draws.choices(range(vocabulary), k=seq_len + 1) for _ in range(rows)]
+    write_records(
+        path, [cut_into_records(row, mean_length, draws) if mean_length else [row] for row in tokens], seq_len
+    )
 
 
 def try_flags(program: str, *flags: str) -> Output:

@@ -107,8 +107,13 @@ class Bench:
 
     def plan(self, case: Case) -> tuple[str, float]:
         """The flags that the trainer chooses, and the bytes that it expects to use."""
-        output = self.dry_run(self.command(case))
-        return re.findall(r"planned for (.*) on ", output.text)[0], output.planned_bytes("total")
+        command = list(self.command(case))
+        output = self.dry_run(command)
+        planned = output.planned_bytes("total")
+        if self.on_gpu:  # a dry run opens the card only without --device-memory
+            opened = self.dry_run([*command, "--device-memory", "0"]) if "--device-memory" in command else output
+            planned += opened.planned_bytes("context") + opened.planned_bytes("libraries")
+        return re.findall(r"planned for (.*) on ", output.text)[0], planned
 
     def ours(self, case: Case) -> Measurement:
         return self.measure(self.command(case))

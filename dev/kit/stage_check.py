@@ -3,8 +3,8 @@
 import filecmp
 import json
 import math
+import random
 import re
-import shutil
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from pathlib import Path
 import goldens
 import trainer
 import training
-from session import KIT, TOY, TOY_MODEL, TOY_TESTS, TRAINER, Check, Session, TimedOut
+from session import KIT, TOY, TOY_MODEL, TOY_TESTS, TRAINER, Check, Session, TimedOut, last_words
 
 SUITE_SECONDS = 120
 FALLBACK = re.compile(r".*our own.*")
@@ -78,28 +78,21 @@ def d12_on_text(session: Session) -> None:
     session.require_close("eval's loss beside that", [json.loads(scored.text)["loss"]], [last], 0.01)
 
 
-def save_and_resume(session: Session) -> None:
+def save_and_resume(variant: str, session: Session) -> None:
     data = session.text_data(session.pick(20 * 16 * 1024, 1000), 1000)
     steps = session.pick(20, 2)
     model = f"model_{steps:08}.bin"
-    for variant in "--optimizer adamw", "--optimizer muon --state lean":
-        unbroken, again = session.folder / "unbroken", session.folder / "again"
-        flags = f"-e d12 -b 16 -t 1024 -x {steps} -l 0.0006 -v 0 -s 0 {variant}"
-        session.train(f"{flags} -n {steps // 2}", *data, "-o", unbroken, toy=TOY)
-        session.train(flags, *data, "-o", again, toy=TOY)
-        for path in unbroken.glob(f"*_{steps:08}*"):
-            path.rename(session.folder / path.name)
-        resumed = session.train("-y 1", "-o", unbroken)
-        session.require(
-            f"steps after resuming, {variant}",
-            str(len(resumed.losses())),
-            str(steps // 2),
-            len(resumed.losses()) == steps // 2,
-        )
-        for name, folder in ("a second run's model", again), ("the resumed run's model", unbroken):
-            same = filecmp.cmp(session.folder / model, folder / model, shallow=False)
-            session.require(name, "the same bytes" if same else "other bytes", "the same bytes", same)
-            shutil.rmtree(folder)
+    unbroken, again = session.folder / "unbroken", session.folder / "again"
+    flags = f"-e d12 -b 16 -t 1024 -x {steps} -l 0.0006 -v 0 -s 0 {variant}"
+    session.train(f"{flags} -n {steps // 2}", *data, "-o", unbroken, toy=TOY)
+    session.train(flags, *data, "-o", again, toy=TOY)
+    for path in unbroken.glob(f"*_{steps:08}*"):
+        path.rename(session.folder / path.name)
+    resumed = len(session.train("-y 1", "-o", unbroken).losses())
+    session.require("steps after resuming", str(resumed), str(steps // 2), resumed == steps // 2)
+    for name, folder in ("a second run's model", again), ("the resumed run's model", unbroken):
+        same = filecmp.cmp(session.folder / model, folder / model, shallow=False)
+        session.require(name, "the same bytes" if same else "other bytes", "the same bytes", same)
 
 
 def d72_first_step(session: Session) -> None:
@@ -118,16 +111,84 @@ def d72_first_step(session: Session) -> None:
     session.aim_seconds("launch to end of first step, untuned", output.first_step_seconds, training.FIRST_STEP_TARGET)
 
 
+def packed_records(session: Session) -> None:
+    """A model that has learnt to use its context scores the same records packed into rows, and each in its own row."""
+    seq_len, rows, model = session.pick(1024, 64), session.pick(8, 1), session.folder / "model"
+    data = session.text_data(session.pick(100 * 16 * 1024, 1000), rows * (seq_len + 1))
+    training_flags = "-e d12 -b 16 -t 1024 -x 100 -l 0.0006 -u 20 -v 0 -s 0"
+    session.train(training_flags, *data, "-o", model, toy=f"{TOY} -x 2 -u 0 -l 0.02")
+    text, draws = Path(data[1]).read_bytes()[1024::2], random.Random(0)
+    packed = [
+        trainer.cut_into_records(text[row * (seq_len + 1) :][: seq_len + 1], seq_len // session.pick(8, 2), draws)
+        for row in range(rows)
+    ]
+    steps = []
+    for name, shard_rows in ("packed", packed), ("alone", [[record] for row in packed for record in row]):
+        shard = session.folder / f"{name}.bin"
+        trainer.write_records(shard, shard_rows, seq_len)
+        flags = f"-b {len(shard_rows)} -t {seq_len} -x 1 -v 0 -s 0 --tune off"
+        steps.append(session.train(flags, "-e", model, "-i", shard))
+    require_cudnn(session, steps[0])
+    session.require_close("loss beside that of the records alone", steps[0].losses(), steps[1].losses(), 0.005)
+    session.require_close("gradient norm beside theirs", steps[0].norms(), steps[1].norms(), 0.02, relative=True)
+
+
+def odd_batch(session: Session) -> None:
+    """A weight's gradient sums over the tokens, and cuBLASLt has had faults in splitting such a sum unevenly."""
+    data = session.text_data(session.pick(2049, 33), 1000)  # one step's worth, since the order depends on -b
+    flags, toy = "-e d12 -b 3 -t 683 -d 2049 -x 1 -v 0 -s 0", f"{TOY} -b 3 -t 11 -d 33"
+    whole, in_parts = session.train(flags, *data, toy=toy), session.train(f"{flags} -b 1", *data, toy=f"{toy} -b 1")
+    session.require_close("loss beside three micro-batches'", whole.losses(), in_parts.losses(), 0.005)
+    session.require_close("gradient norm beside theirs", whole.norms(), in_parts.norms(), 0.02, relative=True)
+
+
+def fp8_accumulation(session: Session) -> None:
+    """Only a step of several micro-batches has FP8 products that add to their results, which have hung on Hopper."""
+    data = session.text_data(session.pick(3 * 65536, 1000), 1000)
+    flags, toy = "-e d12 -b 16 -t 1024 -d 65536 -x 3 --state full -v 0 -s 0", f"{TOY} -d 128 -x 1"
+    fp8, bf16 = (session.train(f"{flags} {precision}", *data, toy=toy) for precision in ("--fp8", ""))
+    session.require_close("losses beside BF16's", fp8.losses(), bf16.losses(), 0.1)
+    session.require_close("first gradient norm beside BF16's", fp8.norms()[:1], bf16.norms()[:1], 0.1, relative=True)
+
+
+def full_memory(session: Session) -> None:
+    flags = "-e d24 -r 0 -x 1 -v 0 -s 1 -g 8"
+    plan = session.train(f"{flags} -b 1 --dry-run", toy=TOY)
+    taken = (f"{row} {plan.planned_bytes(row) / 2**20:.0f} MiB" for row in ("context", "libraries"))
+    session.record("before the plan", ", ".join(taken))
+    largest = int(re.findall(r"largest -b +(\d+)", plan.text)[0])
+    data = session.text_data(session.pick(largest * 1024, 1000), 1000)
+    try:
+        output = session.train(f"{flags} -b {largest}", *data, toy=f"{TOY} -g 2")
+    except trainer.RunError as error:  # even a refusal, which elsewhere only means that the card is small
+        return session.require(f"a step with -b {largest}", last_words(error), "runs", False)
+    whole = "cut short" not in output.messages and all(map(math.isfinite, output.losses()))
+    session.require(f"a step and a sample with -b {largest}", "ran" if whole else "failed", "runs", whole)
+    require_cudnn(session, output)
+
+
+# The first four are the main job. Their limits add up to three minutes, so that not even a hang delays its verdict.
 CHECKS = [
-    Check("start", "the smallest run", start, 2, 60),
+    Check("start", "the smallest run", start, 2, 20),
+    Check("d12-text", "d12 learns from real text", d12_on_text, 25, 55),
+    Check("resume", "d12 repeats and resumes bit for bit", partial(save_and_resume, "--optimizer adamw"), 25, 60),
+    Check("d72-first-step", "d72's first step, within 80 GB", d72_first_step, 15, 45),
     Check("tiny-fp32", "llm.c's tiny run, in FP32", partial(goldens.compare, golden=goldens.TINY_FP32), 3, 30),
     Check("tiny-bf16", "llm.c's tiny run, in BF16", tiny_in_bf16, 10, 60),
-    Check("d12-text", "d12 learns from real text", d12_on_text, 25, 90),
     Check("ops-bf16", "every op and the model against FP64, in BF16", partial(ops, KIT / "bin/test_gpt2cu"), 30, 200),
     Check("d12-bf16", "llm.c's d12 run, in BF16", partial(goldens.compare, golden=goldens.D12_BF16), 15, 60),
     Check("d12-fp32", "llm.c's d12 run, in FP32", partial(goldens.compare, golden=goldens.D12_FP32), 5, 30),
-    Check("resume", "d12 repeats and resumes bit for bit", save_and_resume, 50, 150),
-    Check("d72-first-step", "d72's first step, within 80 GB", d72_first_step, 15, 60),
+    Check("packed", "packed records score as they do alone", packed_records, 25, 80),
+    Check("odd-batch", "a batch that no tile divides", odd_batch, 12, 40),
+    Check("fp8-accumulate", "FP8 over several micro-batches", fp8_accumulation, 15, 45),
+    Check("full-memory", "the largest batch that the plan allows runs", full_memory, 20, 80),
+    Check(
+        "resume-muon",
+        "Muon in lean state repeats and resumes",
+        partial(save_and_resume, "--optimizer muon --state lean"),
+        25,
+        80,
+    ),
     Check(
         "ops-fp32", "every op and the model against FP64, in FP32", partial(ops, KIT / "bin/test_gpt2fp32cu"), 30, 200
     ),

@@ -103,6 +103,18 @@ def masks_and_dropout(session: Session) -> None:
         session.aim(f"added by {name}", f"{share:+.2%}", f"at most {OPTION_TARGET:.0%}", share <= OPTION_TARGET)
 
 
+def packed_records(session: Session) -> None:
+    """Short records have less attention to compute than a row of text, so their step should take no longer."""
+    bench, case = bench_of(session), case_of(session, "d12")
+    packed, rows = session.folder / "packed.bin", case.step_tokens // case.seq_len
+    trainer.write_masked_shard(packed, rows, case.seq_len, session.pick(50257, 257), mean_length=case.seq_len // 8)
+    ours, text = bench.measure([*bench.command(case), "-i", packed]), bench.ours(case)
+    require_cudnn(session, ours.output)
+    share = ours.seconds / text.seconds - 1
+    value = f"{share:+.2%} ({1000 * ours.seconds:.0f} ms, and {1000 * text.seconds:.0f} ms)"
+    session.aim("a step of records beside one of text", value, f"at most {OPTION_TARGET:.0%}", share <= OPTION_TARGET)
+
+
 def offload(session: Session) -> None:
     """All three runs have lean state, as d72 has on a 24 GB card. The first of their two steps warms up."""
     bench = bench_of(session)
@@ -154,5 +166,6 @@ CHECKS = [
     Check("d72-fp8", "d72's training rate in FP8, within 80 GB", partial(training_rate, "d72-fp8"), 40, 260),
     Check("d72-offload", "d72 with its state in host memory", offload, 100, 300),
     Check("d12-options", "what a loss mask and dropout add to a d12 step", masks_and_dropout, 20, 80),
+    Check("d12-packed", "a d12 step of packed records beside one of text", packed_records, 15, 80),
     Check("generate", "one stream of d12", generation, 40, 120),
 ]
