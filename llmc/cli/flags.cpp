@@ -48,9 +48,9 @@ constexpr Flag heading(const char* title) { return {"", "", "", {}, 0, {}, title
 constexpr Flag kFlags[] = {
     heading("Model and data"),
     {"-e",  "--model",          "MODEL",  &O::model,          kAny, {}, "a model file, a run's folder, RUN@STEP or RUN@best; d6 ... d84; gpt3:c384 ... gpt3:c12288; or any shape, as gpt2:l4,c128,h4,t256,v257"},
-    {"-i",  "--train-data",     "GLOB",   &O::train_data,     kPath | kEval, {}, "token shards, or plain text"},
+    {"-i",  "--train-data",     "GLOB",   &O::train_data,     kPath | kEval, {}, "a file, a folder or a pattern of token shards or plain text"},
     {"",    "--mix",            "PATTERN=WEIGHT", &O::mix,    kPath, {1e-9, 1e15}, "in place of -i, and repeatable: rows are drawn from the sources in these proportions"},
-    {"-j",  "--val-data",       "GLOB",   &O::val_data,       kPath | kEval, {}, "the same, for validation; unset, a text's last tenth serves"},
+    {"-j",  "--val-data",       "GLOB",   &O::val_data,       kPath | kEval, {}, "the same, for validation; unset, the validation split of -i, or a tenth of its text"},
     {"",    "--tokenizer",      "FILE",   &O::tokenizer,      kAny, {}, "a gpt2_tokenizer.bin or a tokenizer.json; unset, the one beside the model, beside the data, or here"},
     {"",    "--special-tokens", "",       &O::special_tokens, kRun | kAny, {}, "a special token's name in a text, such as <|endoftext|>, is that token, not ordinary text"},
     {"",    "--seed",           "N",      &O::seed,           kRun | kGenerate, {0, 4294967295.0}, "of the weights, the data order and the rounding, or of generate's draws"},
