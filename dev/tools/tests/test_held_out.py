@@ -160,11 +160,12 @@ def test_a_long_text_gives_its_start(tool):
     [
         *((f"{word}.txt", "val") for word in ("validation", "valid", "dev", "val", "Val", "wiki.valid", "my val2")),
         *((f"{word}.txt", None) for word in ("test", "testing", "eval", "evaluation", "test-00000-of-00002")),
-        *((f"{word}.txt", "train") for word in ("training", "contest", "interval", "devices", "test_train_1")),
+        *((f"{word}.txt", "train") for word in ("training", "contest", "interval", "devices")),
         ("en/valid_set/1/a.txt", "val"),
         ("test/training_dogs.txt", None),
-        ("train/qa_test.txt", None),
-        ("train_test_split/a.txt", "train"),
+        ("train/test_cases.txt", "train"),
+        ("train/test.txt", None),
+        ("train_test_split/train.txt", "train"),
         ("test_io.py", "train"),
     ],
 )
@@ -186,12 +187,14 @@ def test_folders_outweigh_the_files_in_them_however_they_are_given(tool):
         assert (documents("train"), documents("val")) == (names[:1], names[1:2])
 
 
-def test_a_folder_on_the_way_to_an_input_is_no_split(tool):
-    Path("dev/data").mkdir(parents=True)
-    for name in ("dev/data/a.txt", "b.txt"):
-        Path(name).write_text(name)
-    tool.run(f"{PREPARE} dev/data b.txt --val-tokens 0")
-    assert documents("train") == ["b.txt", "dev/data/a.txt"]
+def test_a_folder_on_the_way_to_an_input_is_a_split_only_beside_another(tool):
+    names = ["dev/data/a.txt", "my-test/b.txt", "set/test/c.txt", "set/train/d.txt", "x_eval/e.txt", "x_train/f.txt"]
+    for name in names:
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text(Path(name).stem)
+    for chosen, trained in [(names[:1] + names[2:3], "a"), (names[1:2] + names[3:4], "bd"), (names[4:], "f")]:
+        tool.run(f"{PREPARE} {' '.join(chosen)} --val-tokens 0")
+        assert documents("train") == [*trained]
 
 
 def test_a_record_may_name_its_own_split(tool):

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from enum import IntEnum
 from functools import cache
@@ -33,18 +34,12 @@ _SOURCE_CODE = re.compile(r".*\.(c|cc|cpp|cu|cuh|h|hpp|py|rs|go|java|js|ts|rb|sh
 
 def splits_of(files: list[Path], inputs: list[Path]) -> dict[Path, Split] | None:
     """None if the user named one held-out split alone, which makes it the corpus."""
-    of_folder = _folder_splits(inputs)
-    by_folder = {file: of_folder(Path(os.path.abspath(file)).parent) for file in files}
-    # As in `datasets`, a corpus that is split by its folders ignores the names of the files in them.
-    folders_decide = not {Split.VALIDATION, Split.TEST}.isdisjoint(by_folder.values())
-    splits = {}
-    for file in files:
-        named = by_folder[file], _split_of_file(file.name)
-        splits[file] = next((s for s in (named if folders_decide else reversed(named)) if s is not None), Split.TRAIN)
+    folder_names = _folder_names(inputs)
+    splits = {file: _split_of(folder_names(Path(os.path.abspath(file)).parent), file.name) for file in files}
     found = set(splits.values())
     if Split.TRAIN in found:
         return splits
-    if len(found) == 1 and all(path in splits or _split_of_folder(path.resolve().name) in found for path in inputs):
+    if len(found) == 1 and all(path in splits or found & {*_splits_in(path.resolve().name)} for path in inputs):
         return None
     held_out = ", ".join(f"'{file}'" for file in files[:5])
     raise ToolError(
@@ -57,32 +52,48 @@ def _splits_in(name: str) -> list[Split]:
     return [SPELLINGS[word] for word in _WORD.findall(name.casefold()) if word in SPELLINGS]
 
 
-def _split_of_file(name: str) -> Split | None:
-    """The last word counts, as in test_train_000001.npy."""
-    return None if _SOURCE_CODE.fullmatch(name) else next(reversed(_splits_in(name)), None)
-
-
-def _split_of_folder(name: str) -> Split | None:
-    """A name such as train_test_split names none."""
+def _split_of_whole_name(name: str) -> Split | None:
+    """A name that is a split's and no more, as val-00000-of-00002.txt is. Of a shard's name, the last word counts."""
     splits = _splits_in(name)
-    return splits[0] if len(splits) == 1 else None
+    if splits and name.endswith((".bin", ".npy")):
+        return splits[-1]
+    words = _WORD.findall(name.casefold().partition(".")[0])
+    return SPELLINGS.get(words[0]) if len(splits) == 1 and words and words[1:] in ([], ["of"]) else None
 
 
-def _folder_splits(inputs: list[Path]) -> Callable[[Path], Split | None]:
-    """Gives an absolute folder the split of the innermost folder that names one, below those that all inputs share."""
+def _split_of(folders: tuple[str, ...], file: str) -> Split:
+    """A whole name outweighs one that only has the word, as in train/test_cases.txt.
+
+    Between equals the held-out split wins, because training on it is the worse mistake.
+    """
+    names = folders if _SOURCE_CODE.fullmatch(file) else (*folders, file)
+    whole = [split for split in map(_split_of_whole_name, names) if split is not None]
+    return max(whole or [split for name in names for split in _splits_in(name)], default=Split.TRAIN)
+
+
+def _folder_names(inputs: list[Path]) -> Callable[[Path], tuple[str, ...]]:
+    """Gives the names in an absolute folder's path that may name a split: those below what all the inputs share."""
     typed = [Path(os.path.abspath(path)) for path in inputs]
     root = Path(os.path.commonpath([path if path.is_dir() else path.parent for path in typed]))
     on_the_way = {folder for path in typed for folder in path.parents}
 
-    @cache
-    def split_of(folder: Path) -> Split | None:
-        if folder == root or folder == folder.parent:
-            return None
-        split = _split_of_folder(folder.name)
-        # On the way to an input, set/dev is a split because set/train lies beside it. /home/dev and /dev are none.
-        if split is not None and folder in on_the_way:
-            beside = {_split_of_folder(name) for name in glob.glob("*/", root_dir=folder.parent)}
-            split = split if beside - {split, None} else None
-        return split_of(folder.parent) if split is None else split
+    given_in: dict[Path, set[Split]] = defaultdict(set)
+    for path in (*on_the_way, *typed):
+        given_in[path.parent].update(_splits_in(path.name))
 
-    return split_of
+    def lies_beside_another_split(folder: Path) -> bool:
+        """So set/dev is a split if set/train is there, and /home/dev and /dev are none."""
+        beside: set[Split | None] = {*given_in[folder.parent]}
+        if _split_of_whole_name(folder.name) is not None:
+            beside.update(map(_split_of_whole_name, glob.glob("*/", root_dir=folder.parent)))
+        return bool(beside - {None, *_splits_in(folder.name)})
+
+    @cache
+    def names_of(folder: Path) -> tuple[str, ...]:
+        if folder in (root, folder.parent):
+            return ()
+        if folder in on_the_way and not lies_beside_another_split(folder):
+            return names_of(folder.parent)
+        return (*names_of(folder.parent), folder.name)
+
+    return names_of
