@@ -97,6 +97,8 @@ def assert_same_files(folder, build="cpu", trained=True):
         old, new = Path("old", folder, name).read_bytes(), Path("new", folder, name).read_bytes()
         if name.startswith("model_") and not any(old[32:40]):  # The release does not record how a model was trained.
             new = new[:32] + old[32:40] + new[40:]
+        if name.startswith("DONE_") and not old:  # The release does not name the best step there.
+            continue
         if name == "metrics.jsonl":
             for was, now in zip(map(json.loads, old.splitlines()), map(json.loads, new.splitlines()), strict=True):
                 assert was.keys() <= now.keys()

@@ -198,8 +198,9 @@ def test_patterns_and_extra_flags_reach_the_trainer(launch):
     hellaswag = Path("my data/hellaswag/hellaswag_val.bin")
     hellaswag.parent.mkdir()
     hellaswag.touch()
-    run(launch, ":0", "-l 1e-3", DATA_DIR="my data")
+    run(launch, ":0", "-l 1e-3 -k constant", DATA_DIR="my data")
     flags = trainer_flags()
+    assert (flags["-k"], flags["-q"]) == ("constant", "1")
     assert flags["-i"] == "my data/fineweb10B/fineweb_train_*.bin"
     assert (flags["-l"], flags["--hellaswag-data"]) == ("1e-3", str(hellaswag))
     assert (flags.get("--gpus"), flags["-b"]) == (("8", "64") if launch is ALONE else (None, "32"))
