@@ -106,4 +106,4 @@ def test_a_run_of_the_first_release_goes_on_with_the_ids_that_it_had():
 def test_what_might_give_other_ids_is_refused(changes, text, words):
     Path("t.json").write_text(json.dumps(spec(**changes)))
     Path("notes.txt").write_text("some text " * 100 + text, "utf-8")
-    refused(f"-e gpt2:l1,c8,h1,t8,v400 -i notes.txt --tokenizer t.json", "gpt2tool prepare", *words)
+    refused("-e gpt2:l1,c8,h1,t8,v400 -i notes.txt --tokenizer t.json", "gpt2tool prepare", *words)
