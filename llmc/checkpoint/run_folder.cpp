@@ -149,12 +149,10 @@ void RunFolder::list_once() {
     listed_ = true;
 }
 
-void RunFolder::begin(int64_t step, int64_t ranks, const std::string& marker_text) {
+void RunFolder::begin(int64_t step, int64_t ranks) {
     list_once();
     prunable_[step] = std::max(prunable_[step], ranks);
-    const File marker = File::create(done_path(step).append(kTemporary));
-    marker.append(marker_text);
-    marker.sync();
+    File::create(done_path(step).append(kTemporary)).sync();
     sync_folder(path_);
 }
 
@@ -165,8 +163,13 @@ void RunFolder::sync_logs() const {
     }
 }
 
-void RunFolder::commit(int64_t step) const {
-    move_file(done_path(step).append(kTemporary), done_path(step));
+void RunFolder::commit(int64_t step, const std::string& marker_text) const {
+    const std::string path = done_path(step).append(kTemporary);
+    if (!exists(path)) fail("'{}' was removed during the save; leave the run's folder as it is", path);
+    const File marker = File::open_to_append(path);
+    marker.append(marker_text);
+    marker.sync();
+    move_file(path, done_path(step));
     sync_folder(path_);
 }
 

@@ -71,9 +71,9 @@ public:
     };
     Contents contents() const;
 
-    void begin(int64_t step, int64_t ranks, const std::string& marker_text = "");
+    void begin(int64_t step, int64_t ranks);
     void sync_logs() const;
-    void commit(int64_t step) const;
+    void commit(int64_t step, const std::string& marker_text) const;
     void remove(int64_t step);
     void release(int64_t step) const noexcept;  // removes the temporary marker, so that the files are kept
 

@@ -70,7 +70,7 @@ void CheckpointWriter::write(const RunRecord& record, bool in_foreground, const 
     if (in_foreground) waiting.emplace(group_);
     on_root([&] {
         if (prune_first_) prune();
-        folder.begin(record.step, group_.size(), marker_text_);
+        folder.begin(record.step, group_.size());
     });
     const auto write_files = [&] {
         Progress progress("saving", file_bytes(sharding_.owned().size()), in_foreground ? stderr : nullptr);
@@ -86,7 +86,7 @@ void CheckpointWriter::write(const RunRecord& record, bool in_foreground, const 
     group_.share_errors<Error, std::exception>(write_files, Channel::Saving);
     on_root([&] {
         folder.sync_logs();
-        folder.commit(record.step);
+        folder.commit(record.step, marker_text_);
     });
     durable_step_ = record.step;
     prune_due_ = true;

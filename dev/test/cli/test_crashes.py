@@ -49,10 +49,11 @@ def test_the_order_of_a_save():
         for call, _ in itertools.groupby(re.findall(r"^io: (?!direct)(.*)", err.replace("_0000000", ""), re.MULTILINE))
     ]
     assert calls == [
-        *("write DONE1.partial", "fsync DONE1.partial", "fsync run"),
+        *("fsync DONE1.partial", "fsync run"),
         *("write model1.bin.partial", "fsync model1.bin.partial", "rename model1.bin", "fsync run"),
         *("write state1_00000.bin.partial", "fsync state1_00000.bin.partial", "rename state1_00000.bin", "fsync run"),
-        *("fsync main.log", "fsync metrics.jsonl", "rename DONE1", "fsync run"),
+        *("fsync main.log", "fsync metrics.jsonl"),
+        *("write DONE1.partial", "fsync DONE1.partial", "rename DONE1", "fsync run"),
     ]
 
 
