@@ -123,4 +123,4 @@ def test_the_environment_cannot_lower_the_precision_of_onednn():
     products = re.findall(r".*,exec,cpu,matmul,.*", train(RUN, env={**lowered, "ONEDNN_VERBOSE": "1"}).out)
     if not products:
         pytest.skip("oneDNN does not run the FP32 products on this machine")
-    assert not [line for line in products if re.search(r"fpmath\w*:bf16", line)]
+    assert not [line for line in products if re.search(r"fpmath\S*bf16", line)]
