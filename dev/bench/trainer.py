@@ -112,12 +112,14 @@ def random_shard(count: int, vocabulary: int = 50257) -> Iterator[Path]:
         yield shard
 
 
-def write_records(path: Path, rows: Sequence[Sequence[Sequence[int]]], seq_len: int) -> None:
-    """A masked shard from each row's records, which are padded. All but a record's first tenth are targets."""
+def write_records(path: Path, rows: Sequence[Sequence[Sequence[int]]], seq_len: int, targets: int = 0) -> None:
+    """A masked shard from each row's records, padded. A record ends in `targets` targets, or else in nine tenths."""
     words: list[int] = []
     for records in rows:
         row = [
-            token | (place == 0) << 30 | (place > len(record) // 10) << 31
+            token
+            | (place == 0) << 30
+            | (place >= len(record) - targets if targets else place > len(record) // 10) << 31
             for record in records
             for place, token in enumerate(record)
         ]

@@ -134,11 +134,16 @@ def packed_records(session: Session) -> None:
 
 
 def odd_batch(session: Session) -> None:
-    """A weight's gradient sums over the tokens, and cuBLASLt has had faults in splitting such a sum unevenly."""
-    data = session.text_data(session.pick(2049, 33), 1000)  # one step's worth, since the order depends on -b
-    flags, toy = "-e d12 -b 3 -t 683 -d 2049 -x 1 -v 0 -s 0", f"{TOY} -b 3 -t 11 -d 33"
-    whole, in_parts = session.train(flags, *data, toy=toy), session.train(f"{flags} -b 1", *data, toy=f"{toy} -b 1")
-    session.require_close("loss beside three micro-batches'", whole.losses(), in_parts.losses(), 0.005)
+    """A weight's gradient sums over the tokens, and cuBLASLt has had faults in splitting such a sum unevenly.
+
+    Only a row's last token is a target, so a sum that lost its remainder would lose much of the gradient.
+    """
+    seq_len, shard, draws = session.pick(683, 11), session.folder / "rows.bin", random.Random(0)
+    trainer.write_records(shard, [[draws.randbytes(seq_len + 1)] for _ in range(3)], seq_len, targets=1)
+    flags = f"-e {TOY_MODEL if session.toy else 'd12'} -t {seq_len} -d {3 * seq_len} -x 1 -v 0 -s 0"
+    whole, in_parts = (session.train(f"{flags} -b {batch}", "-i", shard) for batch in (3, 1))
+    # The mean of three losses keeps most of the rounding of their BF16 logits.
+    session.require_close("loss beside three micro-batches'", whole.losses(), in_parts.losses(), 0.03)
     session.require_close("gradient norm beside theirs", whole.norms(), in_parts.norms(), 0.02, relative=True)
 
 
