@@ -11,6 +11,8 @@
 
 HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/% llmc/mpi/%,$(wildcard llmc/*/*.cpp))
 HOST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(HOST_SOURCES))))
+# The slowest to compile, in that order. They start first, so that no core waits for one of them at the end.
+LARGE_FOLDERS := llmc/train llmc/cli llmc/tokenizer llmc/checkpoint llmc/ranks
 CPU_SOURCES := $(filter-out %/comm.cpp,$(wildcard llmc/cpu/*.cpp))
 CPU_KERNELS := build/unity/cpu_kernels.cpp
 NO_MPI := llmc/mpi/no_session.cpp
@@ -25,6 +27,8 @@ FLOAT_FLAGS := -ffp-contract=off -fno-math-errno -fno-trapping-math
 COMMON_FLAGS := -std=c++17 -I. -pthread $(OPENMP) $(FLOAT_FLAGS) $(WARNINGS)
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 RELEASE := -O$(FORCE_NVCC_O)
+# For code without numeric loops, where -O3 would only take longer to compile.
+PLAIN_RELEASE := -O$(FORCE_NVCC_O:3=2)
 CHECKED := -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)
 # Kernels reinterpret memory as CUDA's vector types, and run on stacks that the sanitizer did not make.
 EMULATED := -Idev/test/emulator/include -fno-strict-aliasing -Wno-unknown-pragmas --param asan-use-after-return=0
@@ -44,16 +48,14 @@ flags_emulated-fast := -O3 -U_FORTIFY_SOURCE $(EMULATED) -DLLMC_BF16
 objects = $(patsubst %,build/$1/%.o,$2)
 unity = $(patsubst %,build/unity/%.cpp,$1)
 
-# Code that runs once compiles in half the time without optimisation.
-$(call objects,host,$(call unity,llmc/cli llmc/ranks llmc/checkpoint llmc/train)): private EXTRA_FLAGS := -O0
+$(call objects,host,$(call unity,$(LARGE_FOLDERS))): private EXTRA_FLAGS := $(PLAIN_RELEASE)
 build/host-checked/%.o: private EXTRA_FLAGS := -O0
-$(call objects,host,$(call unity,llmc/tokenizer)): private EXTRA_FLAGS := -O1
 build/host-checked/%/random.cpp.o build/host-checked/%/base.cpp.o: private EXTRA_FLAGS :=
 
 # The emulator's scheduler is its hot spot. GCC must not keep values in registers across a switch of stacks.
 build/%/fibres.cpp.o: private EXTRA_FLAGS := -O2 -fno-ipa-ra -U_FORTIFY_SOURCE --param asan-instrument-reads=0 --param asan-instrument-writes=0 -fno-sanitize=undefined
 
-HOST_OBJECTS := $(call objects,host,$(call unity,$(HOST_FOLDERS)) llmc/cuda/telemetry.cpp)
+HOST_OBJECTS := $(call objects,host,$(call unity,$(LARGE_FOLDERS) $(filter-out $(LARGE_FOLDERS),$(HOST_FOLDERS))) llmc/cuda/telemetry.cpp)
 CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(call unity,$(HOST_FOLDERS)) llmc/cuda/telemetry.cpp)
 EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES))
 
@@ -102,7 +104,7 @@ COMPILE = $(CXX) $(COMMON_FLAGS) $(flags_$1) $(EXTRA_FLAGS) $(CXXFLAGS) -MMD -MP
 Q := $(if $(V),,@)
 
 # The probes choose each of these objects' source: the one that calls the library, or its stand-in.
-COMPILE_FOUND = $(CXX) $(COMMON_FLAGS) $(call found,$1,$2_FLAGS) $(CXXFLAGS) -MMD -MP -c $(call found,$1,$2_SOURCE) -o $@
+COMPILE_FOUND = $(CXX) $(COMMON_FLAGS) $(PLAIN_RELEASE) $(call found,$1,$2_FLAGS) $(CXXFLAGS) -MMD -MP -c $(call found,$1,$2_SOURCE) -o $@
 build/host/mpi.o: build/mpi.found
 	$(call SAY,compile)
 	$Q$(call COMPILE_FOUND,mpi,SESSION)
@@ -127,8 +129,7 @@ build/$1/train_gpt2: build/$1/train_gpt2.cu.o $(objects_$1)
 endef
 LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -lfmt -lpcre2-8 -lutf8proc -ldl -o $@
 
-# nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend, which is slow
-# to compile and gains nothing from optimisation.
+# nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend.
 define cuda_rules
 build/$1/llmc/cuda/%.cu.o: llmc/cuda/%.cu build/$1.found
 	$$(call SAY,compile)
@@ -136,7 +137,7 @@ build/$1/llmc/cuda/%.cu.o: llmc/cuda/%.cu build/$1.found
 	    $(addprefix -Xcompiler ,$(WARNINGS)) -MMD -MP -c $$< -o $$@
 build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
 	$$(call SAY,compile)
-	$$Q$$(CXX) -std=c++17 -I. $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@
+	$$Q$$(CXX) -std=c++17 -I. $(PLAIN_RELEASE) $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@
 endef
 
 BUILDS := cpu cpu-bf16 cpu-checked cpu-checked-bf16 cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32 emulated-fast

@@ -14,6 +14,8 @@ flags_tests-bf16 := -O0 -DLLMC_BF16
 $(foreach b,tests-fp32 tests-bf16,$(eval $(call compile_rule,$b,compiler)))
 $(foreach b,tests-fp32 tests-bf16,$(call objects,$b,test_gpt2.cu $(OP_TESTS))): | build/gtest.found
 build/tests-%/dev/test/reference.cpp.o: private EXTRA_FLAGS := -O2
+# These report times, which must be those of the trainer's own code.
+$(foreach b,tests-fp32 tests-bf16,$(call objects,$b,profile_gpt2.cu dev/bench/kernels.cpp dev/bench/startup_limits.cpp)): private EXTRA_FLAGS := $(PLAIN_RELEASE)
 
 unoptimised = tests-$(if $(filter %bf16 %fast,$1),bf16,fp32)
 

@@ -1,6 +1,7 @@
 """What the Makefile's probes find, on machines made of small shell scripts."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -26,6 +27,14 @@ def fake(name, script):
 
 def compiler_without(library):
     return fake("picky++", f'case "$*" in *{library}*) exit 1;; esac; exec g++ "$@"')
+
+
+@pytest.mark.parametrize("program", ["train_gpt2", pytest.param("profile_gpt2cu", marks=needs_nvcc)])
+def test_all_code_that_users_run_is_optimised(program):
+    lines = [line for line in run("make", "--dry-run", "--always-make", program).splitlines() if " -std=c++" in line]
+    compiles = [line for line in lines if ".found" not in line]
+    assert len(compiles) > 10
+    assert [line for line in compiles if re.findall(r" -O(\S*)", line)[-1:] not in (["2"], ["3"])] == []
 
 
 def test_an_unknown_precision():
