@@ -27,10 +27,29 @@ std::string read_prompt(const Options& options) {
     return clean_text(bytes, "standard input");
 }
 
+// The line end after a question is how it was typed or piped, and no part of it.
+std::string trimmed(const std::string& text) {
+    constexpr const char* kSpace = " \t\n\v\f\r";
+    const size_t first = text.find_first_not_of(kSpace);
+    return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
+}
+
+// An answer as a message: without the space that came before it, and without the bytes of broken characters.
+std::string text_of(const std::vector<int32_t>& answer, const Tokenizer& tokenizer) {
+    std::string bytes, text;
+    for (const int32_t token : answer) bytes += tokenizer.decode(token);
+    for (size_t at = starts_with(bytes, " ") ? 1 : 0; at < bytes.size();) {
+        const int length = utf8_length(std::string_view(bytes).substr(at));
+        text.append(bytes, at, std::max(length, 0));
+        at += std::max(length, 1);
+    }
+    return text;
+}
+
 // The next line that is not blank, or nothing at Ctrl-D.
 std::optional<std::string> read_question() {
     for (std::string line; fputs("> ", stderr), std::getline(std::cin, line);) {
-        if (!Conversation::trimmed(line).empty()) return clean_text(line, "the question");
+        if (std::string question = trimmed(clean_text(line, "the question")); !question.empty()) return question;
     }
     fputs("\n", stderr);
     return std::nullopt;
@@ -43,12 +62,13 @@ std::string too_long(int64_t length, int64_t T) {
 
 // Prints up to `most` tokens as they are drawn, and returns them. An answer's first token brings a space, which is not
 // shown.
-std::vector<int32_t> print_drawn(Sampler& sampler, int64_t most, const Tokenizer& tokenizer, const Options& o) {
+std::vector<int32_t> print_drawn(Sampler& sampler, int64_t most, const Tokenizer& tokenizer,
+                                 const std::optional<ChatTemplate>& chat, const Options& o) {
     PrintableText text;
     std::vector<int32_t> tokens;
     while (int64_t(tokens.size()) < most && !ferror(stdout)) {
         const int32_t token = sampler.next();
-        if (token == tokenizer.end_of_text() && !o.keep_going) break;
+        if ((chat ? chat->stops_at(token) : tokenizer.is_stop(token)) && !o.keep_going) break;
         const std::string bytes = tokenizer.decode(token);
         say("{}", text.add(bytes.substr(o.chat && tokens.empty() && starts_with(bytes, " ") ? 1 : 0)));
         fflush(stdout);
@@ -66,11 +86,11 @@ void run_generate(RunConfig& run) {
     Tokenizer tokenizer = find_tokenizer(run);
     const bool converses = o.chat && !o.prompt && isatty(STDIN_FILENO);
     const std::string text = converses ? "" : read_prompt(o);
-    std::vector<int32_t> prompt =
-        o.chat ? Conversation(tokenizer).ask(text, INT64_MAX) : tokenizer.encode(text, "the prompt");
+    std::optional<ChatTemplate> chat;
+    if (o.chat) chat.emplace(tokenizer);
+    const std::vector<int32_t> prompt = chat ? Conversation(*chat).ask(o.prompt ? text : trimmed(text), INT64_MAX)
+                                             : tokenizer.encode_prompt(text, "the prompt", run.traits.marks_prompts);
     tokenizer.warn_of_spelled_end_of_text(tokenizer.count_spelled_end_of_text(text), "the prompt");
-    if (prompt.empty() || (run.traits.marks_prompts && prompt[0] != tokenizer.end_of_text()))
-        prompt.insert(prompt.begin(), tokenizer.end_of_text());
     if (!tokenizer.why_ids_only().empty()) notice("the output will show token ids: {}", tokenizer.why_ids_only());
     const auto length = int64_t(prompt.size());
     // A continuation needs only the latest text, but an answer means nothing once its question has left the context.
@@ -97,9 +117,9 @@ void run_generate(RunConfig& run) {
     const auto draw_after = [&](const std::vector<int32_t>& tokens) {
         Sampler sampler(next_logits, tokens, window, {float(o.temperature), o.top_k, o.top_p},
                         std::exchange(seed, mix64(seed)));
-        if (!answers || o.keep_going) return print_drawn(sampler, o.max_tokens, tokenizer, o);
+        if (!answers || o.keep_going) return print_drawn(sampler, o.max_tokens, tokenizer, chat, o);
         const int64_t room = window + 1 - int64_t(tokens.size());
-        std::vector<int32_t> answer = print_drawn(sampler, std::min(o.max_tokens, room), tokenizer, o);
+        std::vector<int32_t> answer = print_drawn(sampler, std::min(o.max_tokens, room), tokenizer, chat, o);
         if (int64_t(answer.size()) == room) {
             notice("the answer is cut short at {} tokens, where it fills the context of {}", room, window);
         } else if (int64_t(answer.size()) == o.max_tokens) {
@@ -110,18 +130,17 @@ void run_generate(RunConfig& run) {
 
     if (converses) {
         notice("ask a question on each line, and end with Ctrl-D");
-        Conversation conversation(tokenizer);
+        Conversation conversation(*chat);
         while (const std::optional<std::string> question = read_question()) {
-            if (const auto alone = int64_t(Conversation(tokenizer).ask(*question, window).size()); alone > window) {
+            if (const auto alone = int64_t(Conversation(*chat).ask(*question, window).size()); alone > window) {
                 print_message("error", too_long(alone, window));
                 continue;
             }
             const int64_t forgotten = conversation.forgotten_turns();
-            const std::vector<int32_t>& turns =
-                conversation.ask(*question, window - std::min(o.max_tokens, window / 2));
+            const std::vector<int32_t> turns = conversation.ask(*question, window - std::min(o.max_tokens, window / 2));
             if (forgotten == 0 && conversation.forgotten_turns() > 0)
                 notice("the context is full, so from here on the oldest turns are dropped");
-            conversation.add_answer(draw_after(turns));
+            conversation.add_answer(text_of(draw_after(turns), tokenizer));
         }
     } else {
         const double start = now();

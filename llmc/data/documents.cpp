@@ -86,10 +86,12 @@ TextFiles read_documents(const Input& input, Tokenizer& tokenizer) {
             fail("{} '{}' is empty; give it a file with text", input.flag, path);
         const std::vector<int32_t> ids = tokenizer.encode(text, fmt::format("{} '{}'", input.flag, path));
         std::string bytes;
-        bytes.reserve((ids.size() + 1) * token_bytes);
+        bytes.reserve((ids.size() + 2) * token_bytes);
         const auto append = [&](int32_t id) { bytes.append(reinterpret_cast<const char*>(&id), token_bytes); };
-        append(tokenizer.end_of_text());
+        const int32_t start = tokenizer.document_start(), end = tokenizer.end_of_text();
+        if (start == end || ids.empty() || ids.front() != start) append(start);
         std::for_each(ids.begin(), ids.end(), append);
+        if (start != end && (ids.empty() || ids.back() != end)) append(end);
         documents.push_back({path, content_of(text), shard_in_memory(path, std::move(bytes), token_bytes)});
         spelled_out += tokenizer.count_spelled_end_of_text(text);
     }

@@ -6,6 +6,7 @@
 
 #include "llmc/base/bin_header.h"
 #include "llmc/base/error.h"
+#include "llmc/tokenizer/tokenizer.h"
 
 namespace llmc {
 namespace {
@@ -114,13 +115,14 @@ bool is_token_shard(const std::string& path) {
 // What `gpt2tool prepare` would read, or what it wrote. The kinds that only it can read are taken too, so that they are
 // refused and not dropped. A README is part of a folder of texts, and of no other.
 std::vector<std::string> data_below(const std::string& folder, std::vector<std::string>& skipped) {
+    const std::vector<std::string> of_tokenizers = Tokenizer::file_names();
     std::vector<std::string> data, texts;
     for (const std::string& path : files_below(folder)) {
         const std::string name = lower_case(file_name_of(path));
         const std::string unpacked =
             has_suffix(name, ".gz .gzip .zst .zstd .bz2 .xz .lz4") ? name.substr(0, name.rfind('.')) : name;
         const std::string stem = name.substr(0, name.find('.'));
-        if (name == "tokenizer.json" || name == "gpt2_tokenizer.bin" || name == "metrics.jsonl") continue;
+        if (name == "metrics.jsonl" || std::count(of_tokenizers.begin(), of_tokenizers.end(), name) > 0) continue;
         if (has_suffix(unpacked, ".txt .text .md .rst")) {
             texts.push_back(path);
             if (stem != "readme" && stem != "license" && stem != "licence") data.push_back(path);

@@ -1,44 +1,41 @@
-// A conversation in the template that `gpt2tool prepare` trains on:
-//   <end-of-text>User: {question}\nAssistant: {answer}<end-of-text>User: ...
+// A conversation in the model's chat template.
 #pragma once
-#include <algorithm>
+#include <optional>
 
-#include "llmc/tokenizer/tokenizer.h"
+#include "llmc/tokenizer/chat_template.h"
 
 namespace llmc {
 
 class Conversation {
 public:
-    explicit Conversation(Tokenizer& tokenizer) : tokenizer_(tokenizer), tokens_{tokenizer.end_of_text()} {}
-
-    static std::string trimmed(const std::string& text) {
-        constexpr const char* kSpace = " \t\n\v\f\r";
-        const size_t first = text.find_first_not_of(kSpace);
-        return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kSpace) + 1 - first);
+    // Without a system message, the template decides whether there is one.
+    explicit Conversation(ChatTemplate& chat, const std::optional<std::string>& system = {}) : chat_(chat) {
+        if (system) messages_.push_back({"system", *system});
+        first_turn_ = messages_.size();
     }
 
     // Adds the user's turn, and returns the prompt for the answer. The oldest turns go if it has over `most` tokens.
-    const std::vector<int32_t>& ask(const std::string& question, int64_t most) {
-        const std::vector<int32_t> turn =
-            tokenizer_.encode("User: " + trimmed(question) + "\nAssistant:", "the prompt");
-        while (tokens_.size() > 1 && int64_t(tokens_.size() + turn.size()) > most) {
-            tokens_.erase(tokens_.begin(), std::find(tokens_.begin() + 1, tokens_.end(), tokenizer_.end_of_text()));
-            forgotten_turns_++;
+    // All are rendered anew, since a template may write an answer differently once a question follows it.
+    std::vector<int32_t> ask(const std::string& question, int64_t most) {
+        messages_.push_back({"user", question});
+        std::vector<int32_t> tokens = chat_.encode(messages_);
+        for (; int64_t(tokens.size()) > most && messages_.size() > first_turn_ + 1; forgotten_turns_++) {
+            const auto oldest = messages_.begin() + int64_t(first_turn_);
+            messages_.erase(oldest, oldest + 2);
+            tokens = chat_.encode(messages_);
         }
-        tokens_.insert(tokens_.end(), turn.begin(), turn.end());
-        return tokens_;
+        return tokens;
     }
 
-    void add_answer(const std::vector<int32_t>& answer) {
-        tokens_.insert(tokens_.end(), answer.begin(), answer.end());
-        tokens_.push_back(tokenizer_.end_of_text());
-    }
+    // Takes valid UTF-8.
+    void add_answer(const std::string& answer) { messages_.push_back({"assistant", answer}); }
 
     int64_t forgotten_turns() const { return forgotten_turns_; }
 
 private:
-    Tokenizer& tokenizer_;
-    std::vector<int32_t> tokens_;
+    ChatTemplate& chat_;
+    std::vector<ChatMessage> messages_;
+    size_t first_turn_;
     int64_t forgotten_turns_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "llmc/base/bin_header.h"
@@ -17,16 +18,17 @@ constexpr int64_t kLengthStep = 16;
 
 class RecordReader {
 public:
-    explicit RecordReader(const File& file) : path_(file.path()), words_((file.size() - kHeaderBytes) / 2) {
-        file.read_at(kHeaderBytes, words_.data(), int64_t(2 * words_.size()));
-    }
+    RecordReader(const File& file, size_t word_bytes)
+        : path_(file.path()), bytes_(file.read_prefix(file.size())), word_bytes_(word_bytes) {}
 
     int next(const char* what, int64_t least, int64_t most) {
-        if (at_ == words_.size()) fail("'{}' is truncated; run `gpt2tool prepare hellaswag` again", path_);
-        const int value = words_[at_++];
-        if (value >= least && value <= most) return value;
+        if (at_ + word_bytes_ > bytes_.size()) fail("'{}' is truncated; run `gpt2tool prepare hellaswag` again", path_);
+        int64_t value = 0;
+        memcpy(&value, &bytes_[at_], word_bytes_);
+        at_ += word_bytes_;
+        if (value >= least && value <= most) return int(value);
         fail("'{}' has {} for {} at byte {}, which must be from {} to {}; it is damaged, or for another tokenizer",
-             path_, value, what, kHeaderBytes + 2 * (at_ - 1), least, most);
+             path_, value, what, at_ - word_bytes_, least, most);
     }
 
     std::vector<int32_t> tokens(int64_t V) {
@@ -36,9 +38,8 @@ public:
     }
 
 private:
-    std::string path_;
-    std::vector<uint16_t> words_;
-    size_t at_ = 0;
+    std::string path_, bytes_;
+    size_t word_bytes_, at_ = kHeaderBytes;
 };
 
 }  // namespace
@@ -73,15 +74,23 @@ Score score(const BatchLosses& losses_of, ValidationLoader& loader, const Tokeni
 HellaSwag::HellaSwag(const std::string& path, int64_t V, int64_t T) : T_(T) {
     const File file = File::open_to_read(path);
     const BinHeader header = read_header(file, Magic::HellaSwag, "run `gpt2tool prepare hellaswag`");
-    if (header[1] != 1 || header[2] < 1 || file.size() > kMostBytes) {
+    const bool is_wide = header[1] == 2;
+    if ((header[1] != 1 && !is_wide) || header[2] < 1 || file.size() > kMostBytes) {
         fail("'{}' is unusable (version {}, {} examples, {} bytes); run `gpt2tool prepare hellaswag` again", path,
              header[1], header[2], file.size());
     }
-    RecordReader reader(file);
+    // A smaller tokenizer's ids would all pass for this model's. Models pad their vocabulary by a few hundred rows.
+    if (const int64_t most_tokens = is_wide ? header[4] : 1 << 16; V - most_tokens >= 1024) {
+        fail(
+            "'{}' is for a vocabulary of at most {}, and the model's is {}; run `gpt2tool prepare hellaswag` with the "
+            "model's --tokenizer",
+            path, most_tokens, V);
+    }
+    RecordReader reader(file, is_wide ? 4 : 2);
     int64_t longest = 0;
     for (int example = 0; example < header[2]; example++) {
         reader.next("a record's start", kRecordStart, kRecordStart);
-        reader.next("a record's size", 0, UINT16_MAX);
+        reader.next("a record's size", 0, INT32_MAX);
         reader.next("a record's index", example % 65536, example % 65536);
         labels_.push_back(reader.next("a label", 0, kEndings - 1));
         reader.next("the number of endings", kEndings, kEndings);

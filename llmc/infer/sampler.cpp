@@ -88,7 +88,7 @@ std::string PrintableText::add(std::string_view bytes) {
 }
 
 void print_sample(const NextLogits& next_logits, const Tokenizer& tokenizer, int64_t length, int64_t window) try {
-    Sampler sampler(next_logits, {tokenizer.end_of_text()}, window, {}, kSampleSeed);
+    Sampler sampler(next_logits, {tokenizer.document_start()}, window, {}, kSampleSeed);
     PrintableText text;
     // The frame closes even if the run is stopped in the middle.
     struct Frame {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "llmc/base/error.h"
+#include "llmc/base/text.h"
 
 namespace llmc {
 namespace {
@@ -40,7 +41,10 @@ Encoder::Encoder(const Vocabulary& vocabulary, std::string origin, bool special_
             refuse("a regex that can match an empty text");
     }
     if (vocabulary.normal_form && !vocabulary.text_as_it_is) normalizer_.emplace(*vocabulary.normal_form, origin_);
-    if ((normalizer_ || !patterns_.empty()) && !vocabulary.text_as_it_is)
+    const bool asks_for_classes =
+        std::any_of(vocabulary.patterns.begin(), vocabulary.patterns.end(),
+                    [](const std::string& pattern) { return pattern.find('\\') != std::string::npos; });
+    if ((normalizer_ || asks_for_classes) && !vocabulary.text_as_it_is)
         unknown_characters_.emplace(unknown_characters(vocabulary.patterns), origin_);
     before_normalizing_ = added_tokens(false);
     after_normalizing_ = added_tokens(true);
@@ -57,15 +61,15 @@ Encoder::Encoder(const Vocabulary& vocabulary, std::string origin, bool special_
     }
 }
 
-Encoder::AddedTokens Encoder::added_tokens(bool normalized) {
+Encoder::AddedTokens Encoder::added_tokens(bool is_normalized) {
     AddedTokens added;
     std::vector<std::string> names;
     bool any_is_wanted = false;
     for (int32_t id = 0; id < int32_t(vocabulary_.tokens.size()); id++) {
         const std::string& name = vocabulary_.tokens[id];
         if (name.empty() || vocabulary_.roles[id] == Vocabulary::Role::Ordinary) continue;
-        if ((vocabulary_.normalized_tokens.count(id) > 0) != normalized) continue;
-        names.push_back(normalized && normalizer_ ? normalizer_->apply(name) : name);
+        if ((vocabulary_.normalized_tokens.count(id) > 0) != is_normalized) continue;
+        names.push_back(is_normalized ? normalized(name) : name);
         added.ids.emplace(names.back(), id);
         any_is_wanted |= special_tokens_ || vocabulary_.roles[id] == Vocabulary::Role::Literal;
     }
@@ -104,17 +108,29 @@ void Encoder::require_known_characters(std::string_view text) {
     });
 }
 
-std::vector<int32_t> Encoder::encode(std::string_view text) {
+std::string Encoder::normalized(std::string_view text) {
+    std::string result = normalizer_ ? normalizer_->apply(text) : std::string(text);
+    if (vocabulary_.normalizer_adds_space) result.insert(0, " ");
+    return vocabulary_.normalizer_marks_spaces ? with_plain_spaces(result) : result;
+}
+
+std::vector<int32_t> Encoder::encode(std::string_view text, bool at_start) {
+    using Prefix = Vocabulary::Prefix;
     if (unknown_characters_) require_known_characters(text);
     const auto encode_plain = [&](std::string_view part) {
         const auto* bytes = reinterpret_cast<const unsigned char*>(part.data());
         if (vocabulary_.bytes_only) return void(result_.insert(result_.end(), bytes, bytes + part.size()));
-        if (vocabulary_.prefix_space && part[0] != ' ') return split(" " + std::string(part), 0);
+        std::string spaced;
+        if (vocabulary_.splits_mark_spaces) part = spaced = with_plain_spaces(part);
+        const bool has_prefix = vocabulary_.prefix_space == Prefix::Always ||
+                                (vocabulary_.prefix_space == Prefix::First && at_start && result_.empty());
+        if (has_prefix && part[0] != ' ') return split(" " + std::string(part), 0);
         split(part, 0);
     };
+    const bool normalizes = normalizer_ || vocabulary_.normalizer_adds_space || vocabulary_.normalizer_marks_spaces;
     around(before_normalizing_, text, [&](std::string_view part) {
-        if (!normalizer_) return around(after_normalizing_, part, encode_plain);
-        around(after_normalizing_, normalizer_->apply(part), encode_plain);
+        if (!normalizes) return around(after_normalizing_, part, encode_plain);
+        around(after_normalizing_, normalized(part), encode_plain);
     });
     return std::exchange(result_, {});
 }
@@ -150,13 +166,19 @@ std::vector<int32_t> Encoder::merge_bytes(std::string_view word) const {
     };
     const auto size = int32_t(word.size());
     std::vector<Part> parts(size);
-    for (int32_t at = 0; at < size; at++) {
-        const auto found = ids_.find(word.substr(at, 1));
-        if (found == ids_.end()) {
-            fail("'{}' has no token for the byte 0x{:02x}; use a byte-level tokenizer", origin_,
-                 static_cast<unsigned char>(word[at]));
+    const std::vector<int32_t>& fallback = vocabulary_.byte_fallback;
+    for (int32_t at = 0, previous = -1; at < size; previous = std::exchange(at, parts[at].end)) {
+        const int length = fallback.empty() ? 1 : utf8_length(word.substr(at));  // -1 inside a character
+        const auto found = length > 0 ? ids_.find(word.substr(at, length)) : ids_.end();
+        const auto byte = static_cast<unsigned char>(word[at]);
+        if (found != ids_.end()) {
+            parts[at] = {found->second, previous, at + length};
+        } else if (!fallback.empty() && fallback[byte] >= 0) {
+            parts[at] = {fallback[byte], previous, at + 1};
+        } else {
+            fail("'{}' has no token for the byte 0x{:02x}; remove that character, or use a byte-level tokenizer",
+                 origin_, byte);
         }
-        parts[at] = {found->second, at - 1, at + 1};
     }
 
     using Candidate = std::tuple<int32_t, int32_t, int32_t, int32_t>;  // rank, start, end, merged id
@@ -168,7 +190,7 @@ std::vector<int32_t> Encoder::merge_bytes(std::string_view word) const {
             candidates.emplace(merged->rank, start, right.end, merged->id);
         }
     };
-    for (int32_t at = 0; at < size; at++) push_candidate(at);
+    for (int32_t at = 0; at < size; at = parts[at].end) push_candidate(at);
     while (!candidates.empty()) {
         const auto [rank, start, end, id] = candidates.top();
         candidates.pop();

@@ -1,4 +1,4 @@
-// From text to token ids, by byte-level byte-pair encoding.
+// From text to token ids, by byte-pair encoding.
 #pragma once
 #include <memory>
 #include <string_view>
@@ -14,8 +14,8 @@ public:
     // token's name in a text becomes that token; without, it is ordinary text.
     Encoder(const Vocabulary& vocabulary, std::string origin, bool special_tokens);
 
-    // Takes valid UTF-8.
-    std::vector<int32_t> encode(std::string_view text);
+    // Takes valid UTF-8. Without `at_start`, the text follows a special token.
+    std::vector<int32_t> encode(std::string_view text, bool at_start);
 
 private:
     struct AddedTokens {
@@ -26,8 +26,9 @@ private:
         int32_t rank, id;
     };
 
-    AddedTokens added_tokens(bool normalized);
+    AddedTokens added_tokens(bool is_normalized);
     void around(AddedTokens& added, std::string_view text, const std::function<void(std::string_view)>& encode_rest);
+    std::string normalized(std::string_view text);
     void require_known_characters(std::string_view text);
     void split(std::string_view text, size_t pattern);
     void encode_word(std::string_view word);

@@ -8,11 +8,16 @@
 namespace llmc {
 namespace {
 
+std::optional<std::string> tokenizer_in(const std::string& folder) {
+    for (const char* name : {Tokenizer::kBinName, Tokenizer::kJsonName}) {
+        if (exists(folder + "/" + name)) return folder + "/" + name;
+    }
+    return std::nullopt;
+}
+
 std::string find_in(const std::vector<std::string>& folders) {
     for (const std::string& folder : folders) {
-        for (const char* name : {Tokenizer::kBinName, Tokenizer::kJsonName}) {
-            if (exists(folder + "/" + name)) return folder + "/" + name;
-        }
+        if (const auto path = tokenizer_in(folder)) return *path;
     }
     fail("there is no {} or {} beside the model, beside the data or here, and no --tokenizer", Tokenizer::kBinName,
          Tokenizer::kJsonName);
@@ -26,7 +31,7 @@ Tokenizer::Tokenizer(const std::string& named_path, const std::vector<std::strin
     constexpr int32_t kGpt2EndOfText = 50256;
     vocabulary_->end_of_text = std::min(kGpt2EndOfText, int32_t(V - 1));
     if (!named_path.empty()) {
-        load(named_path, V);
+        load(is_folder(named_path) ? tokenizer_in(named_path).value_or(named_path + "/" + kJsonName) : named_path, V);
     } else if (V == kByteVocabulary) {
         vocabulary_->bytes_only = true;
         for (int byte = 0; byte < end_of_text(); byte++) vocabulary_->tokens.emplace_back(1, char(byte));
@@ -42,18 +47,32 @@ Tokenizer::Tokenizer(const std::string& named_path, const std::vector<std::strin
     }
 }
 
-void Tokenizer::load(const std::string& path, int64_t V) {
+void Tokenizer::load(const std::string& path, int64_t V, bool with_settings) {
     const File file = File::open_to_read(path);
     const bool is_json = ends_with(path, ".json") || starts_with(file.read_prefix(1), "{");
-    Vocabulary vocabulary = is_json ? read_json_vocabulary(file) : read_bin_vocabulary(file);
+    TokenizerSettings settings;
+    if (with_settings && file_name_of(path) == kJsonName) settings = read_tokenizer_settings(folder_of(path));
+    Vocabulary vocabulary = is_json ? read_json_vocabulary(file, settings) : read_bin_vocabulary(file);
     if (int64_t(vocabulary.tokens.size()) > V) {
         fail("'{}' has {} tokens, and the model's vocabulary is {}; give --tokenizer this model's own", path,
              vocabulary.tokens.size(), V);
     }
     *vocabulary_ = std::move(vocabulary);
     path_ = path;
-    file_name_ = is_json ? kJsonName : kBinName;
-    file_content_ = file.read_prefix(file.size());
+    settings_ = std::move(settings);
+    files_ = settings_.files;
+    files_[is_json ? kJsonName : kBinName] = file.read_prefix(file.size());
+}
+
+void Tokenizer::take_text_as_it_is() {
+    if (!settings_.files.empty()) load(std::string(path_), INT64_MAX, false);
+    vocabulary_->text_as_it_is = true;
+}
+
+std::vector<std::string> Tokenizer::file_names() {
+    std::vector<std::string> names{kBinName, kJsonName};
+    names.insert(names.end(), TokenizerSettings::kFileNames.begin(), TokenizerSettings::kFileNames.end());
+    return names;
 }
 
 std::string Tokenizer::decode(int32_t token) const {
@@ -67,7 +86,7 @@ double Tokenizer::bytes_in(int32_t token) const {
     return special ? 0 : double(vocabulary_->tokens[token].size());
 }
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text, const std::string& what) {
+std::vector<int32_t> Tokenizer::encode(std::string_view text, const std::string& what, bool at_start) {
     if (text.empty()) return {};
     if (!why_ids_only_.empty()) {
         fail(
@@ -77,10 +96,20 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, const std::string&
     }
     if (!encoder_) encoder_ = std::make_unique<Encoder>(*vocabulary_, describe(), special_tokens_);
     try {
-        return encoder_->encode(text);
+        return encoder_->encode(text, at_start);
     } catch (const Error& error) {
         fail("{}: {}", what, error.what());
     }
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text, const std::string& what, bool marked) {
+    std::vector<int32_t> ids = encode(text, what);
+    // A chat model that has no BOS is tuned on prompts as its own tokenizer gives them.
+    const std::string eos = settings_.name_of("eos_token");
+    const bool is_chat_model = !settings_.chat_template.empty() && !eos.empty() && eos != decode(end_of_text());
+    if (ids.empty() || ((vocabulary_->bos || (marked && !is_chat_model)) && ids[0] != document_start()))
+        ids.insert(ids.begin(), document_start());
+    return ids;
 }
 
 int64_t Tokenizer::count_spelled_end_of_text(std::string_view text) const {

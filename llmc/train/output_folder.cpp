@@ -13,17 +13,27 @@ constexpr double kSharingSeconds = 5;
 
 // The run's models then carry their tokenizer, wherever the folder goes.
 void keep_copy_of(const Tokenizer& tokenizer, const RunFolder& folder) {
-    if (tokenizer.file_name().empty()) return;
+    const std::map<std::string, std::string>& files = tokenizer.files();
+    if (files.empty()) return;
+    const auto path_of = [&](const std::string& name) { return folder.path() + "/" + name; };
+    const char* own_name = files.count(Tokenizer::kBinName) ? Tokenizer::kBinName : Tokenizer::kJsonName;
+    if (exists(path_of(own_name)) && same_file(path_of(own_name), tokenizer.describe())) return;
     std::vector<std::string> different;
-    for (const char* name : {Tokenizer::kBinName, Tokenizer::kJsonName}) {
-        const std::string path = folder.path() + "/" + name;
-        if (!exists(path)) continue;
-        if (File::open_to_read(path).read_prefix(INT32_MAX) == tokenizer.file_content()) return;
-        different.emplace_back(name);
+    for (const std::string& name : Tokenizer::file_names()) {
+        if (!exists(path_of(name))) continue;
+        if (!files.count(name) || File::open_to_read(path_of(name)).read_prefix(INT32_MAX) != files.at(name)) {
+            different.push_back(name);
+        } else if (name == Tokenizer::kBinName) {
+            return;  // it is found first, and no other file counts beside it
+        }
     }
     if (!different.empty())
         notice("another tokenizer was here, and is now in '{}'", folder.set_aside({}, "previous", different));
-    write_file(folder.path() + "/" + tokenizer.file_name(), tokenizer.file_content());
+    // The tokenizer itself comes last, so that it is never found without its settings.
+    for (const auto& [name, content] : files) {
+        if (name != own_name && !exists(path_of(name))) write_file(path_of(name), content);
+    }
+    if (!exists(path_of(own_name))) write_file(path_of(own_name), files.at(own_name));
 }
 
 // If each rank had a folder of its own, every save would succeed, and no checkpoint would be whole.
@@ -59,7 +69,9 @@ void set_aside_earlier_run(const RunFolder& folder, const RunConfig& run) {
     if (steps.empty() && !exists(folder.log_path()) && !exists(folder.metrics_path())) return;
     std::vector<std::string> others{RunFolder::kLogName, RunFolder::kMetricsName};
     others.insert(others.end(), {others[0] + kDroppedSuffix, others[1] + kDroppedSuffix});
-    if (!steps.empty()) others.insert(others.end(), {Tokenizer::kBinName, Tokenizer::kJsonName});
+    if (!steps.empty()) {
+        for (const std::string& name : Tokenizer::file_names()) others.push_back(name);
+    }
     notice("'{}' held an earlier run, which is now in '{}'; -y 1 goes on with a run instead", folder.path(),
            folder.set_aside(steps, "previous", others));
 }

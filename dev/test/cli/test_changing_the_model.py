@@ -29,7 +29,7 @@ def apply(patch):
 @pytest.fixture(autouse=True)
 def _copy_of_the_checkout(_in_an_empty_folder):
     """With the objects that are built already, so that only what a patch touches is compiled."""
-    sources = ["Makefile", "llmc", "dev/make", "dev/test", *(path.name for path in ROOT.glob("*gpt2*.*"))]
+    sources = ["Makefile", "llmc", "dev/make", "dev/test", "dev/tools", *(path.name for path in ROOT.glob("*gpt2*.*"))]
     builds = ["unity", "host", "host-checked", "cpu", "emulated-fp32", "tests-fp32"]
     kept = [name for name in sources if not name.endswith((".bin", ".gz"))]
     kept += [f"build/{name}" for name in [*builds, *(path.name for path in ROOT.glob("build/*.found"))]]

@@ -144,5 +144,5 @@ def test_a_huge_record_is_left_out_before_it_is_tokenized():
     finally:
         process.kill()
     assert "left out 1 of 2 record(s) as too long" in errors
-    assert "'a.jsonl' line 2, which needs --seq-len 3076924 or more" in errors
+    assert "'a.jsonl' line 2, which needs --seq-len 3076926 or more" in errors
     assert rows() == [SHOWN]

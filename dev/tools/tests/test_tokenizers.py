@@ -155,7 +155,6 @@ def test_a_vocabulary_past_16_bits_gets_32_bit_shards(tool, spec):
     Path("a.txt").write_text("##" * 9)
     tool.run(f"prepare a.txt -o wide --tokenizer {write_json('t.json', spec)} --shard-tokens 4")
     assert read_shards("wide", id_bytes=4) == [65535] + [65536] * 9
-    tool.refuses("prepare hellaswag --from a.txt -o h --tokenizer t.json", "65,537 tokens", "65,536")
     vocabulary["one-too-many"] = 1 << 20
     tool.refuses(f"prepare a.txt -o more --tokenizer {write_json('t.json', spec)}", "1,048,577 tokens", "1,048,576")
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from gpt2tool.chat import JINJA_TEMPLATE
 from gpt2tool.console import notice, progress_of
 from gpt2tool.convert.config import CONFIG_NAME, INDEX_NAME, PREFIX, WEIGHTS_NAME, config_of
 from gpt2tool.convert.run_folder import dropout_of, find_model
@@ -16,10 +15,11 @@ from gpt2tool.convert.run_folder import newest_model as newest_model
 from gpt2tool.errors import ToolError, UsageError, first_line
 from gpt2tool.formats.model_file import DTYPES, ModelFile, Parameter, convert_finite
 from gpt2tool.formats.state_file import verify_model, was_tuned_on_masked_shards
-from gpt2tool.json_file import JsonObject, write_json_object
+from gpt2tool.json_file import write_json_object
 from gpt2tool.staging import staged
 from gpt2tool.tokenizer import locate
 from gpt2tool.tokenizer.bpe import BYTE_TOKENS, JSON_NAME, Tokenizer
+from gpt2tool.tokenizer.files import export_tokenizer
 
 # The files of an earlier model, which --force removes because transformers would load them too.
 EARLIER_MODEL = (
@@ -53,15 +53,11 @@ def run(args: Namespace) -> None:
     shape = replace(model.shape, maxT=model.traits.length(model.shape))
     marks_prompts = model.traits.marks_prompts or was_tuned_on_masked_shards(model.path)
     with staged(output, EARLIER_MODEL) as stage:
-        write_json_object(
-            stage / CONFIG_NAME, config_of(shape, model.traits, dtype, end_of_text, dropout_of(model.path))
-        )
+        config = config_of(shape, model.traits, dtype, end_of_text, dropout_of(model.path))
         if tokenizer:
-            (tokenizer.opening_with_end_of_text() if marks_prompts else tokenizer).save(stage / JSON_NAME)
-            write_json_object(stage / "tokenizer_config.json", _tokenizer_config(tokenizer, shape.maxT, marks_prompts))
-            roles = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), end_of_text)
-            # Without max_length, a pipeline generates 256 tokens, and fails where that passes the context.
-            write_json_object(stage / "generation_config.json", {**roles, "max_length": shape.maxT})
+            roles = export_tokenizer(tokenizer, stage, shape.maxT, marks_prompts)
+            config.update({key: roles[key] for key in ("bos_token_id", "eos_token_id")})
+        write_json_object(stage / CONFIG_NAME, config)
         _write_weights(model, shape.maxT, dtype, stage, args.shard_mib << 20)
     for template in output.glob(EARLIER_TEMPLATES):
         template.unlink()
@@ -81,21 +77,6 @@ def _tokenizer_for(model: ModelFile) -> Tokenizer | None:
         return locate.gpt2_tokenizer()
     notice(f"there is no tokenizer beside '{model.path}', so the export has none; --tokenizer names one")
     return None
-
-
-def _tokenizer_config(tokenizer: Tokenizer, context: int, marks_prompts: bool) -> JsonObject:
-    return {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # The class that takes tokenizer.json as it is.
-        "bos_token": tokenizer.end_of_text_name,
-        "eos_token": tokenizer.end_of_text_name,
-        "pad_token": tokenizer.end_of_text_name,
-        "padding_side": "left",  # So that every prompt of a batch ends where its answer begins.
-        **({"add_bos_token": True} if marks_prompts else {}),
-        "model_max_length": context,
-        "model_input_names": ["input_ids", "attention_mask"],  # GPT-2 would add token_type_ids to its embeddings.
-        "clean_up_tokenization_spaces": False,
-        "chat_template": JINJA_TEMPLATE,
-    }
 
 
 def _write_weights(model: ModelFile, positions: int, dtype: str, stage: Path, shard_bytes: int) -> None:

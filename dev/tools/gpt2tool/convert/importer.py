@@ -112,7 +112,7 @@ def _own_tokenizer(source: Source) -> Tokenizer | None:
 
 def _marks_prompts(tokenizer: Tokenizer) -> bool:
     """Whether transformers would put the end-of-text token before this model's prompts."""
-    if tokenizer.opening not in (None, tokenizer.end_of_text_name):
+    if tokenizer.bos is None and tokenizer.opening not in (None, tokenizer.end_of_text_name):
         notice(
             f"'{tokenizer.origin}' puts {tokenizer.opening} before each text, and nothing here does; to prompt the "
             "model as it is now, begin with that token and give --special-tokens"

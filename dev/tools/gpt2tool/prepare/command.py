@@ -24,6 +24,7 @@ from gpt2tool.prepare.token_arrays import holds_token_ids
 from gpt2tool.staging import staged
 from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Tokenizer
 from gpt2tool.tokenizer.locate import load_tokenizer, stage_tokenizer
+from gpt2tool.tokenizer.settings import OWN_FILES
 
 READING_FLAGS = ("format", "field", "ignore_field", "encoding", "include", "special_tokens", "skip_bad", "no_quoting")
 OWN_TEXT_FLAGS = ("name", "ignore_split_names", *READING_FLAGS)
@@ -115,7 +116,7 @@ def _plan_own_text(args: Namespace) -> Plan:
     shards = ShardSet(args.name or "data", args.shard_tokens or SHARD_TOKENS)
 
     def is_own_output(path: Path) -> bool:
-        named_so = path.name in (BIN_NAME, JSON_NAME) or re.fullmatch(shards.pattern, path.name)
+        named_so = path.name in (BIN_NAME, JSON_NAME, *OWN_FILES) or re.fullmatch(shards.pattern, path.name)
         return bool(named_so) and path.parent.resolve() == args.output.resolve()
 
     files = list_files([Path(name) for name in args.inputs], args.include or [], is_own_output)

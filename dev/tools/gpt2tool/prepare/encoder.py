@@ -18,7 +18,7 @@ from gpt2tool.formats.shard_file import Tokens, id_type
 from gpt2tool.prepare.documents import Document
 from gpt2tool.prepare.holdout import Part
 from gpt2tool.prepare.split_names import Split
-from gpt2tool.tokenizer.bpe import Tokenizer
+from gpt2tool.tokenizer.bpe import BatchEncoder, Tokenizer
 
 PIECE_CHARACTERS = 1 << 14  # What one core takes at a time.
 MAX_PIECE_CHARACTERS = 1 << 20
@@ -39,6 +39,7 @@ class Piece(NamedTuple):
     text: str
     split: Split
     opens_document: bool
+    closes_document: bool = False
 
 
 def check_vocabulary(tokenizer: Tokenizer) -> None:
@@ -54,16 +55,24 @@ class Encoder:
         """With `special_tokens`, a special token's name in a text becomes that token."""
         check_vocabulary(tokenizer)
         self.tokenizer = tokenizer
-        self.opener: Tokens = np.array([tokenizer.end_of_text], id_type(tokenizer.size))
+        self.opener: Tokens = np.array([tokenizer.document_start], id_type(tokenizer.size))
         self.special_names_seen: Counter[str] = Counter()
         self._special_name = re.compile("|".join(map(re.escape, sorted(tokenizer.special_names, key=len)[::-1])))
         self._encode_batch = tokenizer.compile(special_tokens)
-        self._special_tokens = special_tokens
+        self.special_tokens = special_tokens
+        self._restored = int(tokenizer.adds_space)  # A cut drops the space that the tokenizer will put back.
         missing = tokenizer.missing_bytes
         self._unencodable = re.compile(b"[" + re.escape(missing) + b"]") if missing else None
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return [ids.tolist() for ids in self._encode_batch(texts)]
+    def encode(self, texts: list[str], at_start: bool = True) -> list[list[int]]:
+        """Without `at_start`, each text follows a special token."""
+        encode_batch = self._encode_batch if at_start else self._encode_later
+        return [ids.tolist() for ids in encode_batch(texts)] if texts else []
+
+    @cached_property
+    def _encode_later(self) -> BatchEncoder:
+        later = self.tokenizer.after_a_token()
+        return self._encode_batch if later is self.tokenizer else later.compile(self.special_tokens)
 
     def check_encodable(self, place: str, text: str) -> None:
         """The library would silently drop a byte that has no token."""
@@ -82,7 +91,7 @@ class Encoder:
         return -(-characters // self._longest_token)
 
     def stream(self, documents: Iterable[Document]) -> Iterator[Tokens]:
-        """Each document as the end-of-text token and then its text. Empty ones are left out."""
+        """Each document as the token that opens it and then its text. Empty ones are left out."""
         for batch in self._batches(documents):
             yield np.concatenate([tokens for _, tokens in batch])
 
@@ -91,12 +100,14 @@ class Encoder:
 
         White space is no part of that text: a file's last line end does not make it another document.
         """
-        name, end_of_text = self.tokenizer.end_of_text_name, self.tokenizer.end_of_text
+        name = self.tokenizer.name_of(self.tokenizer.document_start)
         for piece, tokens in itertools.chain.from_iterable(self._batches(documents)):
             texts, runs = [piece.text], [tokens]
-            if self._special_tokens and name in piece.text:  # Each end-of-text token in it opens another document.
-                starts = np.flatnonzero(tokens == end_of_text)[int(piece.opens_document) :]
-                texts, runs = piece.text.split(name), np.split(tokens, starts)
+            if self.special_tokens and name in piece.text:  # Each such token in it opens another document.
+                starts = np.flatnonzero(tokens == self.opener)[int(piece.opens_document) :]
+                # The text's own BOS may be the one that opens it, and then nothing comes before its name.
+                texts, runs = piece.text.split(name)[-1 - len(starts) :], np.split(tokens, starts)
+                texts += [""] * (len(runs) - len(texts))
             for index, run in enumerate(runs):
                 content = texts[index].encode().translate(None, _WHITE_SPACE)
                 yield Part(piece.split if index or piece.opens_document else None, run, content)
@@ -122,14 +133,18 @@ class Encoder:
                 yield pending.popleft().result()
 
     def _tokens_of(self, batch: list[Piece]) -> list[tuple[Piece, Tokens]]:
-        dtype, encoded = self.opener.dtype, self._encode_batch([piece.text for piece in batch])
-        return [
-            (
-                piece,
-                np.concatenate([self.opener, ids] if piece.opens_document else [ids], dtype=dtype, casting="unsafe"),
-            )
-            for piece, ids in zip(batch, encoded, strict=True)
-        ]
+        encoded = self._encode_batch([piece.text for piece in batch])
+        return [(piece, self._framed(piece, ids)) for piece, ids in zip(batch, encoded, strict=True)]
+
+    def _framed(self, piece: Piece, ids: Tokens) -> Tokens:
+        """A BOS, and the end of text that goes with it, are added unless the text spells them."""
+        start, end = self.tokenizer.document_start, self.tokenizer.end_of_text
+        runs = [ids]
+        if piece.opens_document and (start == end or start not in ids[:1]):
+            runs.insert(0, self.opener)
+        if piece.closes_document and start != end and end not in ids[-1:]:
+            runs.append(np.array([end], self.opener.dtype))
+        return np.concatenate(runs, dtype=self.opener.dtype, casting="unsafe")
 
     def _pieces(self, document: Document) -> Iterator[Piece]:
         text, start, first = "", 0, True
@@ -138,9 +153,9 @@ class Encoder:
             text, start = text[start:] + block, 0
             while (cut := self._next_cut(document.place, text, start)) is not None:
                 yield Piece(text[start:cut], document.split, first)
-                start, first = cut, False
+                start, first = cut + self._restored, False
         if start < len(text):
-            yield Piece(text[start:], document.split, first)
+            yield Piece(text[start:], document.split, first, closes_document=True)
 
     def _next_cut(self, place: str, text: str, start: int) -> int | None:
         """A place where cutting changes no token. Each is tested, because tokenizers split words in different ways."""
@@ -151,7 +166,8 @@ class Encoder:
         for cut in (match.start() for match in itertools.islice(word_ends, PROBES_PER_PIECE)):
             left, right = text[cut - PROBE_CHARACTERS : cut], text[cut : cut + PROBE_CHARACTERS]
             # Single texts are encoded on this thread. A batch of three would queue behind the large batches.
-            (before,), (after,), (whole,) = (self.encode([part]) for part in (left, right, left + right))
+            parts = left, right[self._restored :], left + right
+            (before,), (after,), (whole,) = (self.encode([part]) for part in parts)
             if before + after == whole:
                 return cut
         if len(text) <= limit + LOOKAHEAD_CHARACTERS:
@@ -163,7 +179,7 @@ class Encoder:
         (whole,) = self.encode([text])
         last = MAX_PIECE_CHARACTERS
         for cut in range(last, max(last - 2 * self._longest_token, 0), -1):
-            (after,) = self.encode([text[cut:]])
+            (after,) = self.encode([text[cut + self._restored :]])
             if whole[-len(after) :] == after and self.encode([text[:cut]]) == [whole[: -len(after)]]:
                 return cut
         raise ToolError(

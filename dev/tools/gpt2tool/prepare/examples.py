@@ -1,32 +1,49 @@
 """Instruction records to examples: their tokens, with the targets marked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gpt2tool.batching import batched
+from gpt2tool.chat import DEFAULT_TEMPLATE, ChatTemplate
 from gpt2tool.console import notice
 from gpt2tool.errors import ToolError
-from gpt2tool.formats.masked_shard_file import TARGET, Words
+from gpt2tool.formats.masked_shard_file import START, TARGET, Words
 from gpt2tool.prepare.encoder import BATCH_CHARACTERS, BATCH_PIECES, Encoder
 from gpt2tool.prepare.holdout import Part
 from gpt2tool.prepare.instructions import Instruction
 from gpt2tool.prepare.split_names import Split
+from gpt2tool.tokenizer.chat_format import ChatFormat, Stretch
 
 MEASURED_CHARACTERS = 1 << 16  # A record this short is always encoded, to tell the user which --seq-len it needs.
+_NEUTRAL = ChatTemplate(DEFAULT_TEMPLATE, "", {"bos_token": "", "eos_token": "\0"})
+
+Rejecter = Callable[[str, ToolError], None]
 
 
-def examples_that_fit(instructions: Iterable[Instruction], encoder: Encoder, seq_len: int) -> Iterator[Part]:
-    """A record that is cut would teach the model to stop in mid-sentence, or never to stop, so it is left out."""
+class Draft(NamedTuple):
+    instruction: Instruction
+    characters: int
+    records: list[list[Stretch]]  # Empty if it cannot fit: encoding it would take a hundred times its size in memory.
+
+
+def examples_that_fit(
+    instructions: Iterable[Instruction], encoder: Encoder, seq_len: int, reject: Rejecter
+) -> Iterator[Part]:
+    """A record that is cut would teach the model to stop in mid-sentence, or never to stop, so it is left out.
+
+    The records that one conversation gives are one part, so that they stay in one split. START marks each of them.
+    """
     count, too_long, longest = 0, 0, (0, "", "")
-    for instruction, words in _encoded(instructions, encoder, seq_len + 1):
-        length = encoder.fewest_tokens(_characters(instruction)) if words is None else len(words)
-        if words is not None and length <= seq_len + 1:
-            yield Part(instruction.split, words, _content(instruction))
+    for (instruction, characters, _), records in _encoded(_drafts(instructions, encoder, seq_len + 1, reject), encoder):
+        length = max(map(len, records)) if records else encoder.fewest_tokens(characters)
+        if records and length <= seq_len + 1:
+            yield Part(instruction.split, np.concatenate(records), _content(instruction))
         elif instruction.split is not Split.TEST:
             too_long += 1
             if length > longest[0]:
-                longest = length, instruction.place, " or more" * (words is None)
+                longest = length, instruction.place, " or more" * (not records)
         count += instruction.split is not Split.TEST
     if too_long:
         cause = (
@@ -38,52 +55,79 @@ def examples_that_fit(instructions: Iterable[Instruction], encoder: Encoder, seq
         notice(f"left out {too_long:,} of {count:,} record(s) as too long, with {cause}")
 
 
-def _encoded(
-    instructions: Iterable[Instruction], encoder: Encoder, width: int
-) -> Iterator[tuple[Instruction, Words | None]]:
-    """A record that cannot fit is not encoded, which would take a hundred times its size in memory."""
+def _drafts(instructions: Iterable[Instruction], encoder: Encoder, width: int, reject: Rejecter) -> Iterator[Draft]:
+    chat = ChatFormat(encoder.tokenizer, encoder.special_tokens)
 
-    def may_fit(instruction: Instruction) -> bool:
-        characters = _characters(instruction)
+    def may_fit(characters: int) -> bool:
         return characters <= MEASURED_CHARACTERS or encoder.fewest_tokens(characters) <= width
 
-    for batch in batched(instructions, _characters, BATCH_CHARACTERS, BATCH_PIECES):
-        texts = []
-        for place, _, exchanges, is_chat in filter(may_fit, batch):
-            for prompt, answer, _ in exchanges:
-                whole = prompt + (answer or "")
-                encoder.check_encodable(place, whole)
-                encoder.count_special_names(whole)
-                # transformers encodes a chat's exchange in one piece. A bare prompt is encoded alone, as it will be
-                # when the model is asked to complete it.
-                texts += [prompt, whole if is_chat else answer or ""]
-        encoded = iter(encoder.encode(texts) if texts else [])
-        for instruction in batch:
-            yield instruction, _words(instruction, encoded, encoder) if may_fit(instruction) else None
+    for instruction in instructions:
+        place, _, messages, is_chat = instruction
+        characters, records = sum(len(message.content) for message in messages), []
+        try:
+            if is_chat and not may_fit(characters):  # A template may leave much of it out.
+                characters = chat.characters(messages)
+            if may_fit(characters):
+                records = (
+                    chat.records(messages) if is_chat else [_bare(*(m.content for m in messages), encoder=encoder)]
+                )
+        except ToolError as error:
+            reject(place, error)
+            continue
+        for message in messages if records else ():
+            encoder.count_special_names(message.content)
+        for record in records:
+            encoder.check_encodable(place, "".join(stretch.text for stretch in record))
+        yield Draft(instruction, characters, records)
+
+
+def _bare(prompt: str, completion: str, *, encoder: Encoder) -> list[Stretch]:
+    tokenizer = encoder.tokenizer
+    start, end = tokenizer.prompt_start if prompt else tokenizer.document_start, tokenizer.end_of_answer
+    if (
+        start is not None
+        and start != tokenizer.end_of_text
+        and encoder.special_tokens
+        and prompt.startswith(tokenizer.name_of(start))
+    ):
+        start = None
+    if not tokenizer.is_byte_level:  # Alone, the completion would be given a space.
+        return [Stretch("", start), Stretch(prompt + completion, end, prompt, at_start=True)]
+    # The prompt is encoded alone, as it will be when the model is asked to complete it.
+    return [Stretch("", start), Stretch(prompt, None, at_start=True), Stretch(completion, end, "")]
+
+
+def _encoded(drafts: Iterable[Draft], encoder: Encoder) -> Iterator[tuple[Draft, list[Words]]]:
+    for batch in batched(drafts, lambda draft: draft.characters * len(draft.records), BATCH_CHARACTERS, BATCH_PIECES):
+        stretches = [stretch for draft in batch for record in draft.records for stretch in record]
+        ids: dict[tuple[str, bool], list[int]] = {("", False): [], ("", True): []}
+        for at_start in False, True:
+            alike = (stretch for stretch in stretches if stretch.at_start == at_start)
+            texts = list({text for stretch in alike for text in (stretch.text, stretch.prompt) if text})
+            ids.update(zip(((text, at_start) for text in texts), encoder.encode(texts, at_start), strict=True))
+        for draft in batch:
+            yield draft, [_words(record, ids) for record in draft.records]
 
 
 def _content(instruction: Instruction) -> bytes:
-    """Records are equal if the model sees the same text, whatever their forms and their targets."""
-    return "\0".join(prompt + (answer or "") for prompt, answer, _ in instruction.exchanges).encode()
+    """Records are equal if they have the same text, whatever their forms, their targets and the tokenizer."""
+    if instruction.is_chat:
+        return _NEUTRAL.render(instruction.messages).removesuffix("\0").encode()
+    return "".join(message.content for message in instruction.messages).encode()
 
 
-def _characters(instruction: Instruction) -> int:
-    return sum(len(prompt) + len(answer or "") for prompt, answer, _ in instruction.exchanges)
-
-
-def _words(instruction: Instruction, encoded: Iterator[list[int]], encoder: Encoder) -> Words:
-    end_of_text = encoder.tokenizer.end_of_text
-    ids, targets = [end_of_text], []
-    for exchange in instruction.exchanges:
-        prompt, rest = next(encoded), next(encoded)
-        whole = rest if instruction.is_chat else prompt + rest
-        first_target = len(ids) + _shared_length(prompt, whole)
-        ids += whole if exchange.answer is None else [*whole, end_of_text]
-        if exchange.trained:
-            targets.append(slice(first_target, len(ids)))
+def _words(record: list[Stretch], ids_of: dict[tuple[str, bool], list[int]]) -> Words:
+    ids: list[int] = []
+    targets = []
+    for text, token, prompt, at_start in record:
+        start, whole = len(ids), ids_of[text, at_start]
+        ids += whole if token is None else [*whole, token]
+        if prompt is not None:
+            targets.append(slice(max(start + _shared_length(ids_of[prompt, at_start], whole), 1), len(ids)))
     words = np.array(ids, np.uint32)
     for span in targets:
         words[span] |= TARGET
+    words[0] |= START
     return words
 
 

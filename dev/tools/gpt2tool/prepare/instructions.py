@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpt2tool.chat import ASCII_SPACE, Exchange, Message, Role, exchanges_of
+from gpt2tool.chat import ASCII_SPACE, Message, Role
 from gpt2tool.errors import ToolError
 from gpt2tool.json_file import JsonObject
 from gpt2tool.prepare.corpus_reader import CorpusReader
@@ -47,8 +47,8 @@ INSTRUCTION_FIELDS = Fields(
 class Instruction(NamedTuple):
     place: str
     split: Split
-    exchanges: list[Exchange]
-    is_chat: bool  # False for a bare prompt and completion.
+    messages: list[Message]
+    is_chat: bool  # False for a bare prompt and completion, which are two messages that no template frames.
 
 
 class InstructionReader(CorpusReader[Instruction]):
@@ -69,35 +69,40 @@ class InstructionReader(CorpusReader[Instruction]):
             fields = Fields((self.fields,), optional, remedy="check --field", plain_text_will_do=False)
         for place, own_split, record in self._records(path, fields, split):
             try:
-                exchanges, is_chat = self._parse(place, record)
+                messages, is_chat = self._parse(place, record)
             except ToolError as error:
                 self._on_bad(error)
                 continue
-            if any(trained and answer and answer.strip(ASCII_SPACE) for _, answer, trained in exchanges):
-                yield Instruction(place, own_split, exchanges, is_chat)
+            if any(role is Role.ASSISTANT and trained and text.strip(ASCII_SPACE) for role, text, trained in messages):
+                yield Instruction(place, own_split, messages, is_chat)
             else:
                 self.empty_documents += 1
+
+    def reject(self, place: str, error: ToolError) -> None:
+        """For a record that was read, and that the chat template cannot take."""
+        self._on_bad(ToolError(f"{place}: {error}"))
 
     @cached_property
     def _turns(self) -> TurnReader:
         return TurnReader(self.ignored, self._on_unused)
 
-    def _parse(self, place: str, record: JsonObject) -> tuple[list[Exchange], bool]:
+    def _parse(self, place: str, record: JsonObject) -> tuple[list[Message], bool]:
         form = self.fields or _form_of(record)
         # Each step takes from `rest` the fields that it honours.
         rest = {field: value for field, value in record.items() if field not in form and not is_empty(value)}
         _check_supported(place, form, rest)
         is_chat = bool(self.fields) or form != ("prompt", "completion") or _is_conversational(record, form)
         if is_chat:
-            exchanges = list(exchanges_of(self._chat(place, record, form, rest)))
+            messages = self._chat(place, record, form, rest)
         else:
-            exchanges = [Exchange(joined_text(place, record, form[:1]), joined_text(place, record, form[1:]))]
+            prompt, completion = (joined_text(place, record, [field]) for field in form)
+            messages = [Message(Role.USER, prompt), Message(Role.ASSISTANT, completion)]
         for field, value in rest.items():
-            if field in ESSENTIAL and not _is_said(value, exchanges, or_answered=field in ("history", "chosen")):
+            if field in ESSENTIAL and not _is_said(value, messages, or_answered=field in ("history", "chosen")):
                 read = " and ".join(f"'{name}'" for name in form)
                 raise refusal(place, field, f"is filled, and would be lost, since the record is read from {read}")
             self._on_unused(field)
-        return exchanges, is_chat
+        return messages, is_chat
 
     def _chat(self, place: str, record: JsonObject, form: tuple[str, ...], rest: JsonObject) -> list[Message]:
         *asked, answer = form
@@ -157,9 +162,9 @@ def _check_supported(place: str, form: tuple[str, ...], rest: JsonObject) -> Non
             raise refusal(place, field, f"is {value!r:.60}, and every record is trained on with the same weight")
 
 
-def _is_said(value: Any, exchanges: list[Exchange], or_answered: bool) -> bool:
+def _is_said(value: Any, messages: list[Message], or_answered: bool) -> bool:
     """Whether the prompts have all of this field's text, as when a set keeps the columns that it was made from."""
-    said = "".join(prompt + (answer or "") * or_answered for prompt, answer, _ in exchanges)
+    said = "\n".join(text for role, text, _ in messages if or_answered or role is not Role.ASSISTANT)
     pending, position = [value], 0
     while pending:
         item = pending.pop()

@@ -11,7 +11,7 @@ import numpy as np
 from gpt2tool.batching import batched
 from gpt2tool.console import Progress, notice
 from gpt2tool.errors import ToolError
-from gpt2tool.formats.masked_shard_file import Words
+from gpt2tool.formats.masked_shard_file import START, Words
 from gpt2tool.formats.shard_file import MAX_VOCABULARY, Tokens, id_type
 from gpt2tool.prepare.documents import DocumentReader
 from gpt2tool.prepare.encoder import Encoder
@@ -54,14 +54,14 @@ class OwnFiles:
         self._describe(holdout, reader.files_in, "document")
 
     def write_token_ids(self, tokenizer: Tokenizer | None) -> None:
-        vocabulary, end_of_text = (tokenizer.size, tokenizer.end_of_text) if tokenizer else (MAX_VOCABULARY, None)
+        vocabulary, opener = (tokenizer.size, tokenizer.document_start) if tokenizer else (MAX_VOCABULARY, None)
         files_in: dict[Split, list[Path]] = {split: [] for split in Split}
 
         def parts() -> Iterator[Part]:
             for file, split in self.sources.splits.items():
                 files_in[split].append(file)
                 chunks = read_token_ids(file, self.args.format, vocabulary, self.progress.advance)
-                yield from document_parts(chunks, split, end_of_text)
+                yield from document_parts(chunks, split, opener)
 
         with holdout_in(self.stage, id_type(vocabulary), may_cut=True) as holdout:
             self._divide(holdout, parts(), "document")
@@ -75,9 +75,12 @@ class OwnFiles:
         with holdout_in(self.stage, np.uint32, may_cut=False) as holdout:
 
             def records(spans: Iterable[Span]) -> Iterator[Words]:
-                return (np.concatenate(list(holdout.read(span))) for span in spans)
+                for span in spans:
+                    words = np.concatenate(list(holdout.read(span)))
+                    yield from np.split(words, np.flatnonzero(words & START)[1:])
 
-            self._divide(holdout, examples_that_fit(reader.read_all(self.sources), encoder, seq_len), "record")
+            examples = examples_that_fit(reader.read_all(self.sources), encoder, seq_len, reader.reject)
+            self._divide(holdout, examples, "record")
             contents = writer.write(records(holdout.validation()), records(holdout.training()))
         self._describe(holdout, reader.files_in, "record")
         return contents

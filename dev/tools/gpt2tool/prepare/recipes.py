@@ -14,7 +14,7 @@ import numpy as np
 from gpt2tool.console import Progress
 from gpt2tool.errors import ToolError, first_line
 from gpt2tool.formats import hellaswag_file
-from gpt2tool.formats.shard_file import MAX_VOCABULARY, append_to_shard, id_type
+from gpt2tool.formats.shard_file import append_to_shard, id_type
 from gpt2tool.prepare.arrow_reader import arrow_records, parquet_records
 from gpt2tool.prepare.documents import Document
 from gpt2tool.prepare.encoder import Encoder
@@ -76,11 +76,9 @@ def _stories(place: str, file: IO[bytes]) -> list[Document]:
 
 
 def write_hellaswag(raw: Path, encoder: Encoder, shards: ShardSet, stage: Path, progress: Progress) -> None:
-    if encoder.tokenizer.size > MAX_VOCABULARY:
-        raise ToolError(
-            f"the tokenizer '{encoder.tokenizer.origin}' has {encoder.tokenizer.size:,} tokens, and the 16-bit ids of "
-            f"HellaSwag's file allow {MAX_VOCABULARY:,}; use a smaller one"
-        )
+    tokenizer = encoder.tokenizer
+    bos = [] if tokenizer.document_start == tokenizer.end_of_text else [tokenizer.document_start]
+    space = "" if tokenizer.adds_space else " "
     fields = ["ctx", "endings", "label"]
     read_table = {"parquet": parquet_records, "arrow": arrow_records}.get(format_of(raw) or "")
     records = read_table(raw, fields, progress) if read_table else json_records(raw, progress)
@@ -91,7 +89,7 @@ def write_hellaswag(raw: Path, encoder: Encoder, shards: ShardSet, stage: Path, 
             raise ToolError(f"{place}: 'label' is {label!r:.60}, not 0 to 3; use HellaSwag's validation split")
         if not isinstance(endings, list) or len(endings) != hellaswag_file.ENDINGS:
             raise ToolError(f"{place}: 'endings' is {endings!r:.60}, not a list of four; mend or remove that record")
-        texts = [checked_text(place, "ctx", context), *(" " + checked_text(place, "endings", end) for end in endings)]
+        texts = [checked_text(place, "ctx", context), *(space + checked_text(place, "endings", end) for end in endings)]
         parts = encoder.encode(texts)
         if not parts[0] or sum(map(len, parts)) > hellaswag_file.MAX_RECORD_TOKENS:
             raise ToolError(
@@ -99,10 +97,12 @@ def write_hellaswag(raw: Path, encoder: Encoder, shards: ShardSet, stage: Path, 
             )
         if len(examples) == hellaswag_file.MAX_EXAMPLES:
             raise ToolError(f"'{raw}' passes the limit of {len(examples):,} examples; use HellaSwag's validation split")
-        examples.append(hellaswag_file.pack_example(len(examples), int(str(label)), parts[0], parts[1:]))
+        examples.append(
+            hellaswag_file.pack_example(len(examples), int(str(label)), bos + parts[0], parts[1:], tokenizer.size)
+        )
     if not examples:
         raise ToolError(f"'{raw}' holds no example; give --from hellaswag_val.jsonl")
-    (stage / shards.file_name(0)).write_bytes(hellaswag_file.pack_examples(examples))
+    (stage / shards.file_name(0)).write_bytes(hellaswag_file.pack_examples(examples, tokenizer.size))
 
 
 RECIPES = {"tinyshakespeare": write_tinyshakespeare, "tinystories": write_tinystories, "hellaswag": write_hellaswag}

@@ -8,19 +8,19 @@ from gpt2tool.console import notice
 from gpt2tool.errors import ToolError
 from gpt2tool.json_file import read_json_object
 from gpt2tool.tokenizer import gpt2_rules
-from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Declared, Tokenizer
+from gpt2tool.tokenizer.bpe import BIN_NAME, JSON_NAME, Tokenizer
+from gpt2tool.tokenizer.files import save_for_trainer
+from gpt2tool.tokenizer.settings import OWN_FILES, SETTINGS_FILES, read_settings
 
 GPT2_REPOSITORY = "openai-community/gpt2"
 GPT2_VOCABULARY = 50257
 GPT2_MODEL_VOCABULARIES = (GPT2_VOCABULARY, 50304)  # nanoGPT counts the padding rows.
 VOCABULARY_FILES = [JSON_NAME, "vocab.json", "merges.txt", "added_tokens.json"]
-MODEL_CONFIGS = ["generation_config.json", "config.json"]
-TOKENIZER_CONFIGS = ["tokenizer_config.json", "special_tokens_map.json"]
 
 
 def hub_files(repository: str) -> list[str]:
     """GPT-2's end-of-text token is known, so a cache without its configs is whole."""
-    return VOCABULARY_FILES + ([] if repository == GPT2_REPOSITORY else MODEL_CONFIGS + TOKENIZER_CONFIGS)
+    return VOCABULARY_FILES + ([] if repository == GPT2_REPOSITORY else SETTINGS_FILES)
 
 
 def could_be_repository(source: str) -> bool:
@@ -55,22 +55,11 @@ def gpt2_tokenizer() -> Tokenizer:
     return tokenizer if tokenizer.size == GPT2_VOCABULARY else load_tokenizer(GPT2_REPOSITORY)
 
 
-def _declared_in(folder: Path) -> Declared:
-    def first(names: list[str], key: str) -> object:
-        values = (read_json_object(folder / name).get(key) for name in names if (folder / name).exists())
-        return next((value for value in values if value is not None), None)
-
-    ids, token = first(MODEL_CONFIGS, "eos_token_id"), first(TOKENIZER_CONFIGS, "eos_token")
-    name = token.get("content") if isinstance(token, dict) else token
-    listed = ids if isinstance(ids, list) else [ids]
-    return Declared(tuple(id_ for id_ in listed if type(id_) is int), name if isinstance(name, str) else None)
-
-
 def tokenizer_in(folder: Path) -> Tokenizer | None:
     paths = [folder / name for name in (JSON_NAME, BIN_NAME) if (folder / name).exists()]
-    found = [Tokenizer.from_file(path, _declared_in(folder)) for path in paths]
+    found = [Tokenizer.from_file(path) for path in paths]
     if found:
-        if not found[0].same_as(found[-1]):
+        if not found[0].encodes_like(found[-1]):
             raise ToolError(f"'{found[0].origin}' and '{found[1].origin}' differ; name the right one with --tokenizer")
         return found[0]
     vocabulary, merges = folder / "vocab.json", folder / "merges.txt"
@@ -81,7 +70,7 @@ def tokenizer_in(folder: Path) -> Tokenizer | None:
     spec = gpt2_rules.spec_of(read_json_object(vocabulary), pairs)
     if (added := folder / "added_tokens.json").exists():
         spec["added_tokens"] = [gpt2_rules.special_token(name, id_) for name, id_ in read_json_object(added).items()]
-    return Tokenizer.from_spec(str(vocabulary), spec, _declared_in(folder))
+    return Tokenizer.from_spec(str(vocabulary), spec, read_settings(folder))
 
 
 def check_fits_model(tokenizer: Tokenizer, vocabulary: int) -> None:
@@ -98,16 +87,12 @@ def stage_tokenizer(tokenizer: Tokenizer, folder: Path, stage: Path) -> Path | N
         return None
     path = folder / tokenizer.file_name
     for there in filter(Path.exists, dict.fromkeys((folder / BIN_NAME, path))):  # The trainer takes the .bin first.
-        if tokenizer.same_as(Tokenizer.from_file(there)):
-            continue
-        if there.resolve() == Path(tokenizer.origin).resolve():
+        if not tokenizer.same_as(Tokenizer.from_file(there)):
             raise ToolError(
-                f"'{there}' alone does not say that texts end with {tokenizer.end_of_text_name}, so the trainer "
-                "needs a copy that does; give -o another folder"
+                f"'{there}' is another tokenizer than '{tokenizer.origin}'; remove it, or give -o another folder"
             )
-        raise ToolError(
-            f"'{there}' is another tokenizer than '{tokenizer.origin}'; remove it, or give -o another folder"
-        )
     if not path.exists():
-        tokenizer.save(stage / path.name)
+        if path.name == JSON_NAME and (stray := next((name for name in OWN_FILES if (folder / name).exists()), None)):
+            raise ToolError(f"'{folder / stray}' is another tokenizer's; remove it, or give -o another folder")
+        save_for_trainer(tokenizer, stage / path.name)
     return path
