@@ -154,11 +154,11 @@ Value slice(const Value& sequence, const Value& start, const Value& stop, const 
     if (!sequence.is_text() && !sequence.is_list()) fail("{} cannot be sliced", sequence.describe());
     const List all = sequence.elements();
     const auto size = int64_t(all.size());
-    const int64_t stride = is_given(step) ? std::clamp(step.integer(), -size - 1, size + 1) : 1;
+    const int64_t stride = step.kind != Value::Kind::None ? std::clamp(step.integer(), -size - 1, size + 1) : 1;
     if (stride == 0) fail("a slice has a step of 0");
     const int64_t lowest = stride > 0 ? 0 : -1, highest = lowest + size;
     const auto place = [&](const Value& bound, bool low_if_absent) {
-        if (!is_given(bound)) return low_if_absent ? lowest : highest;
+        if (bound.kind == Value::Kind::None) return low_if_absent ? lowest : highest;
         return std::clamp(bound.number + (bound.integer() < 0 ? size : 0), lowest, highest);
     };
     List part;
@@ -199,7 +199,7 @@ Value apply_filter(const std::string& name, const Value& value, const Arguments&
         if (name == "string") return Value::of_text(value.printed());
         if (name == "list") return Value::of_list(value.elements());
         if (name == "items") return value.is_defined() ? call_method(name, value, {}) : Value::of_list({});
-        if (name == "reverse") return slice(value, {}, {}, Value::of_int(-1));
+        if (name == "reverse") return slice(value, Value::none(), Value::none(), Value::of_int(-1));
         if (name == "first" || name == "last")
             return Value::of_list(value.elements()).at(Value::of_int(name == "first" ? 0 : -1));
         if ((name == "length" || name == "count") && value.is_text()) {

@@ -168,6 +168,8 @@ bool Value::equals(const Value& other) const {
 
 bool Value::contains(const Value& part) const {
     if (is_text()) return find_text(text(), part.text()) != std::string::npos;
+    if (kind == Kind::Dict && (part.kind == Kind::List || part.kind == kind))
+        fail("{} is used as a key", part.describe());
     const List all = elements();
     return std::any_of(all.begin(), all.end(), [&](const Value& item) { return item.equals(part); });
 }

@@ -10,7 +10,7 @@ from gpt2tool.errors import ToolError
 from open_models import output_lines
 
 TEMPLATES = r"""
-{{ 'a\n\t\x41\u00e9\q' "b" }} {{ 7 // -2 }} {{ -7 % 3 }} {{ 1 + 2 * 3 ~ 'x' if false else 4 - 1 }} {{ (1, 2)[1] }} {{ (',') }}
+{{ 'a\n\t\x41\u00e9' "b" }} {{ 7 // -2 }} {{ -7 % 3 }} {{ 1 + 2 * 3 ~ 'x' if false else 4 - 1 }} {{ (1, 2)[1] }} {{ (',') }}
 {{ 'é東🦙'[::-1] }} {{ 'é東🦙' | length }} {{ 'abcdef'[-9:4:2] }} {{ [1, 2, 3][5] }} {{ [[1]].0 | first }} {{ 'ab' * 2 }}
 {{ {'a': {'b': [1, none, true, 'é"\n\x01']}, 'c': {}} | tojson }} {{ {'b': [1, []], 'a': {'c': 2}} | tojson(indent=2) }}
 {{ '\xa0\x1c a\u3000\u200b' | trim }}|{{ 'éxaxé'.strip('xé') }}|{{ 'a,b,,c'.split(',', 2) | join('-') }}|{{ 'aaa'.replace('a', 'bc', 2) }}
@@ -85,7 +85,7 @@ def test_random_expressions_agree_or_are_refused():
         ("{{ 'a", "not closed"),
         ("{{ raise_exception('no system role') }}", "it says: no system role"),
         ("{{ 9223372036854775807 + 1 }}", "64-bit"),
-        ("{{ " + "(" * 9999, "nested too deeply"),
+        ("{{ " + "(" * 9999 + " }}", "nested too deeply"),
         ("{{ 1" + "+1" * 9999 + " }}", "too long"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"),
         ("{% set n = namespace(a=0) %}{% for i in range(99) %}{% set n.a = [n.a] %}{% endfor %}", "nested over"),

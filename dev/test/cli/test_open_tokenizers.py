@@ -124,7 +124,7 @@ def test_hellaswag_past_16_bits():
     gpt2tool("prepare a.jsonl --tokenizer t.json --seq-len 32 --val-tokens 0 -o data")
     assert read_records("data/data_train_000001.bin")[0][1][:-1] == library_ids(definition, [" is quick"])[0]
     # More embedding rows than tokens, as Qwen has.
-    train("-e gpt2:l1,c16,h2,t32,v66000 -i data -b 1 -t 32 -x 20 -l 0.05 -s 0 -v 0 -o run", "cpu")
+    train("-e gpt2:l1,c16,h2,t32,v66600 -i data -b 1 -t 32 -x 20 -l 0.05 -s 0 -v 0 -o run", "cpu")
     scored = train(f"eval -e run --hellaswag-data {HELLASWAG / 'hellaswag_val.bin'}", "cpu")
     assert re.fullmatch(r"HellaSwag: 3/4 = \S+\n", scored.out)  # The last record's label is another ending.
-    refused(f"eval -e run --hellaswag-data {ROOT / 'dev/test/fixtures/seeds/hellaswag.bin'}", "at most 65536", "66000")
+    refused(f"eval -e run --hellaswag-data {ROOT / 'dev/test/fixtures/seeds/hellaswag.bin'}", "at most 65536", "66600")
