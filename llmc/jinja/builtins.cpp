@@ -78,7 +78,7 @@ std::string to_json(const Value& value, const std::string& margin, const std::st
 Value selected(const std::string& name, const Value& sequence, Arguments arguments) {
     const auto shift = [&] {
         List& rest = arguments.positional;
-        const Value first = rest.empty() ? Value() : rest.front();
+        Value first = rest.empty() ? Value() : rest.front();
         if (!rest.empty()) rest.erase(rest.begin());
         return first;
     };
