@@ -18,18 +18,16 @@ void profile(RunConfig& run) {
     if (run.options.fp8) device.require_fp8();
     Comm comm(device, run.group);
     run.fit_memory(measure_memory(comm, run.options).available, device.shares_host_memory());
-    GPT2 model(comm, run.sharding, run.shape, run.options, [&] { return gpt2_build(comm, run); });
-    choose_kernels(run, model.ops, device.name() + " with " + model.ops.describe(), {},
-                   [&] { return gpt2_tune(model); });
+    Replica replica = open_replica(comm, run);
+    choose_kernels(run, replica, device.name() + " with " + replica.ops().describe(), {});
 
-    const Batch batch = random_batch(run.shape.B, run.shape.T, model.config.V);
+    const Batch batch = random_batch(run.shape.B, run.shape.T, run.layout.shape().vocabulary);
     const auto step = [&](const char* name) {
         const ProfiledRange range(name);
         const double start = now();
-        gpt2_backward(model, gpt2_forward(model, batch, true), batch, 1 / float(batch.B * batch.T), {});
-        model.gradients->add_squares(model.squares_total);
-        const auto [losses, squares] = model.take_totals();
-        gpt2_update(model, 0, float(run.options.learning_rate), 0, float(std::sqrt(squares)), {});
+        replica.forward_and_backward(batch, {}, 1 / float(batch.B * batch.T));
+        const double losses = replica.take_losses_and_squared_gradients()[0];
+        replica.update({float(run.options.learning_rate), 0, 1, 0.9F, 0.95F, 1e-8F, 1, 1, {}});
         device.synchronize();
         say("{}: loss {:f}, {:.2f} ms for B {}, T {}\n", name, losses / double(batch.B * batch.T),
             1e3 * (now() - start), batch.B, batch.T);

@@ -1,31 +1,22 @@
 // Tests of the whole model, on whichever back end this is built for. They need no files.
 // The same program holds the tests of each op, from dev/test/ops.
 
-#include <deque>
 #include <numeric>
 
-#include "dev/test/ops/harness.h"
+#include "dev/test/ops/network_harness.h"
 #include "dev/test/serial_init.h"
 #include "dev/test/story.h"
+#include "llmc/data/target_rows.h"
 
 namespace llmc {
 namespace {
-
-// The parameters in file order, from an array in device order.
-Values in_file_order(Device& device, const ParameterLayout& layout, const Array& array) {
-    const Values on_device = read(device, array);
-    Values values(layout.parameter_count());
-    for (const ParameterTensor& t : layout.tensors())
-        std::copy_n(&on_device[t.values.begin], t.values.size(), &values[t.first_index]);
-    return values;
-}
 
 // The mean loss in double precision.
 double reference_loss(const ParameterLayout& layout, const Values& parameters, const Batch& batch,
                       const Dropout& dropout) {
     using namespace reference;
-    const GPT2Config config = GPT2Config::of(layout.shape());
-    const int64_t C = config.C, N = batch.B * batch.T;
+    const ModelShape& shape = layout.shape();
+    const int64_t C = shape.channels, N = batch.B * batch.T;
     int64_t layer = 0;
     const auto p = [&](const std::string& name) {
         const auto tensor =
@@ -39,9 +30,10 @@ double reference_loss(const ParameterLayout& layout, const Values& parameters, c
     Values x(N * C);
     for (int64_t i = 0; i < N * C; i++) x[i] = wte[batch.inputs[i / C] * C + i % C] + wpe[i % (batch.T * C)];
     x = dropped(x, dropout.at(0), C);
-    for (; layer < config.L; layer++) {
+    for (; layer < shape.layers; layer++) {
         Values h = layernorm(x, p("ln_1.weight"), p("ln_1.bias")).y;
-        h = attention(linear(h, p("attn.c_attn.weight"), p("attn.c_attn.bias"), C), {}, batch.T, config.H, C / config.H)
+        h = attention(linear(h, p("attn.c_attn.weight"), p("attn.c_attn.bias"), C), {}, batch.T, shape.heads,
+                      C / shape.heads)
                 .y;
         x = add(x, dropped(linear(h, p("attn.c_proj.weight"), p("attn.c_proj.bias"), C), dropout.at(1 + 2 * layer), C));
         h = layernorm(x, p("ln_2.weight"), p("ln_2.bias")).y;
@@ -50,66 +42,12 @@ double reference_loss(const ParameterLayout& layout, const Values& parameters, c
                 dropped(linear(h, p("mlp.c_proj.weight"), p("mlp.c_proj.bias"), 4 * C), dropout.at(2 + 2 * layer), C));
     }
     const Values logits = linear(layernorm(x, p("ln_f.weight"), p("ln_f.bias")).y, wte, {}, C);
-    return column_sums(cross_entropy(logits, batch.targets, config.V, 1).losses, 1)[0] / double(N);
+    return column_sums(cross_entropy(logits, batch.targets, shape.vocabulary, 1).losses, 1)[0] / double(N);
 }
 
-double mean(const std::vector<float>& values) {
-    return std::accumulate(values.begin(), values.end(), 0.0) / double(values.size());
-}
-
-struct ModelTest : OpTest {
-    ProcessGroup group;
-    Comm comm{device, group};
-    std::deque<Sharding> shardings;
-
-    // Unlike a fresh model's, these weights are large and have no ones or zeros, so every path carries signal.
-    std::unique_ptr<GPT2> lively_model(const ParameterLayout& layout, const RunShape& shape, int gelu_fusion = -1) {
-        Options options;
-        options.gelu_fusion = gelu_fusion;
-        options.tf32 = false;
-        return std::make_unique<GPT2>(comm, shardings.emplace_back(layout), shape, options, [&] {
-            Upload upload(device, layout, kPrecision, {}, "a test", RangeSet(layout.all()), RangeSet(layout.all()));
-            Mt19937 generator(7);
-            for (const Range& piece : layout.pieces_at_indices({0, layout.parameter_count()})) {
-                const bool is_gain = layout.tensor_at(piece.begin).spec.init.value == 1;
-                upload.generate(piece, [&](Span<float> out) {
-                    for (int64_t i = 0; i < out.size(); i++) {
-                        out.data[i] = float(generator.next() % 2001) * 0.0005F - (is_gain ? -0.5F : 0.5F);
-                    }
-                });
-            }
-            return ModelState{pin_and_upload(upload), {}, {}, {}};
-        });
-    }
-
-    Batch random_batch(int64_t B, int64_t T, int64_t V) {
-        Batch batch(B, T);
-        batch.inputs = random_tokens(B * T, V);
-        batch.targets = random_tokens(B * T, V);
-        return batch;
-    }
-
-    struct Result {
-        double loss, norm;
-        Values grads;
-    };
-
-    // Runs the batch in micro-batches of the model's own size.
-    Result gradient(GPT2& model, const Batch& whole, Dropout dropout = {}) {
-        Batch part(model.shape.B, whole.T);
-        part.masked = whole.masked;
-        const auto tokens = int64_t(whole.inputs.size()), each = int64_t(part.inputs.size());
-        for (int64_t first = 0; first < tokens; first += each) {
-            std::copy_n(&whole.inputs[first], each, part.inputs.begin());
-            std::copy_n(&whole.targets[first], each, part.targets.begin());
-            std::copy_n(&whole.positions[first], each, part.positions.begin());
-            dropout.first_row = first;
-            gpt2_backward(model, gpt2_forward(model, part, true, dropout), part, 1 / float(tokens),
-                          {RoundingKey().with(first), first == 0, first + each == tokens});
-        }
-        model.gradients->add_squares(model.squares_total);
-        const auto [losses, squares] = model.take_totals();
-        return {losses / double(tokens), std::sqrt(squares), in_file_order(device, model.layout, model.arrays.grads)};
+struct ModelTest : NetworkTest {
+    std::unique_ptr<Trial> lively_model(const ParameterLayout& layout, const RunShape& shape, int gelu_fusion = -1) {
+        return lively(network_of<GPT2>(layout.shape()), shape, gelu_fusion);
     }
 
     void check_finite_differences(Recompute level, const Dropout& dropout);
@@ -120,11 +58,11 @@ void ModelTest::check_finite_differences(Recompute level, const Dropout& dropout
     const auto model = lively_model(layout, {2, 5, level, {}});
     const Batch batch = random_batch(2, 5, 11);
     const Result got = gradient(*model, batch, dropout);
-    Values parameters = in_file_order(device, layout, model->arrays.weights);
+    Values parameters = in_file_order(device, layout, model->arrays().weights);
     // BF16 rounds some twenty times between the embedding and the loss, and as often on the way back.
     const double tolerance = kBf16 ? 10 * kRounding : 1e-5;
     EXPECT_NEAR(got.loss, reference_loss(layout, parameters, batch, dropout), tolerance / 2);
-    EXPECT_EQ(std::abs(mean(gpt2_losses(*model, batch)) - got.loss) <= 1e-6, !dropout.is_on());
+    EXPECT_EQ(std::abs(mean(model->losses(batch)) - got.loss) <= 1e-6, !dropout.is_on());
 
     for (const ParameterTensor& tensor : layout.tensors()) {
         Values ours, differences;
@@ -162,11 +100,11 @@ TEST_F(ModelTest, SkippingTheRowsWithoutATargetChangesNothing) {
             if (n % one_in != 1) batch.targets[n] = Batch::kNoTarget;
         }
         const Result all_rows = gradient(*model, batch);
-        const std::vector<float> all_losses = gpt2_losses(*model, batch);
+        const std::vector<float> all_losses = model->losses(batch);
         batch.masked = true;
         ASSERT_TRUE(TargetRows(batch).gathers);
         const Result skipping = gradient(*model, batch);
-        const std::vector<float> losses = gpt2_losses(*model, batch);
+        const std::vector<float> losses = model->losses(batch);
         EXPECT_TRUE(close({losses.begin(), losses.end()}, {all_losses.begin(), all_losses.end()}, kRounding, 0));
         EXPECT_NEAR(skipping.loss, all_rows.loss, kRounding * all_rows.loss);
         EXPECT_LT(relative_error(skipping.grads, all_rows.grads), kRounding);
@@ -193,66 +131,13 @@ TEST_F(ModelTest, PackedDocumentsHaveTheLossAndGradientThatTheyHaveAlone) {
     for (double& grad : want.grads) grad *= double(alone.B);
     EXPECT_NEAR(got.loss, want.loss * double(alone.B), kRounding * got.loss);
     EXPECT_LT(relative_error(got.grads, want.grads), 2 * kRounding);
-    EXPECT_NEAR(mean(gpt2_losses(*model, packed)), got.loss, 1e-6);
+    EXPECT_NEAR(mean(model->losses(packed)), got.loss, 1e-6);
 }
 
-// This one needs no reference model, so it still holds after the model is changed (docs/changing-the-model.md). It
-// moves each tensor both ways along two directions, and compares the change of the model's own loss with the gradient's
-// forecast. Along the gradient, a wrong size shows; along a fixed pattern, so does a gradient that was left at zero.
+// This one needs no reference model, so it still holds after the model is changed (docs/changing-the-model.md).
 TEST_F(ModelTest, GradientPredictsTheLossOfAnyModel) {
     if (kBf16) GTEST_SKIP() << "finite differences of the model's own loss need FP32";
-    const ParameterLayout layout = gpt2_layout({2, 16, 2, 7, 11, 11});
-    const auto model = lively_model(layout, {2, 5, Recompute::Nothing, {}}, /*gelu_fusion=*/2);
-    const Batch batch = random_batch(2, 5, 11);
-    const Values grads = gradient(*model, batch).grads, weights = in_file_order(device, layout, model->arrays.weights);
-    for (const ParameterTensor& tensor : layout.tensors()) {
-        const Values along(&grads[tensor.first_index], &grads[tensor.first_index + tensor.values.size() - 1] + 1);
-        Values across(along.size());
-        for (size_t i = 0; i < across.size(); i++) across[i] = std::sin(double(i * i + 1));
-        for (const Values& direction : {along, across}) {
-            const double length =
-                std::sqrt(std::inner_product(direction.begin(), direction.end(), direction.begin(), 1e-30));
-            const auto loss_at = [&](double distance) {
-                std::vector<floatX> moved(direction.size());
-                for (size_t i = 0; i < moved.size(); i++)
-                    moved[i] =
-                        round_to<floatX>(float(weights[tensor.first_index + i] + distance * direction[i] / length));
-                const Array to = model->arrays.weights.part(tensor.values);
-                device.upload(to.data, moved.data(), to.bytes());
-                return mean(gpt2_losses(*model, batch));
-            };
-            // Over this step, the loss's FP32 rounding of about 3e-7 makes an error of 3e-5, and its curvature under
-            // 0.5%.
-            constexpr double kStep = 1e-2;
-            const double slope = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
-            loss_at(0);
-            EXPECT_NEAR(std::inner_product(along.begin(), along.end(), direction.begin(), 0.0) / length, slope,
-                        1e-4 + 5e-3 * std::abs(slope))
-                << tensor.name();
-        }
-    }
-}
-
-// Programs that include train_gpt2.cu were written with these calls.
-TEST_F(ModelTest, EarlierFormsOfTheFunctionsStillWork) {
-    Options options;
-    options.model = "gpt2:l1,c8,h1,t4,v11";
-    options.tune = Tune::Off;
-    Job job(options, kGPT2, {group});
-    fit_memory(job, device.free_bytes());
-    GPT2 model = build_model(comm, job);
-    EXPECT_TRUE(gpt2_settle_kernels(model, job, device.name(), {}).made_for.empty());
-    const Batch batch = made_up_batch(model);
-    const Result before = gradient(model, batch);
-    const Values drawn = read(device, model.arrays.weights);
-    gpt2_update(model, 0, 0.01F, 0, float(before.norm), {});
-    EXPECT_LT(gradient(model, batch).loss, before.loss);
-
-    Upload upload(device, job.layout, kPrecision, {}, "a test", job.sharding.all(), job.sharding.all());
-    Mt19937 generator(42);
-    for (const Piece& piece : job.layout.pieces(job.layout.all())) gpt2_init_piece(upload, piece, generator, 1);
-    const GPT2State state{pin_and_upload(upload), {}, {}, {}};
-    EXPECT_TRUE(close(read(device, state.weights.as(kPrecision)), drawn, 0, 0));
+    check_gradient(network_of<GPT2>({2, 16, 2, 7, 11, 11}));
 }
 
 TEST_F(ModelTest, RecomputationAndRerunsChangeNoBit) {
@@ -267,17 +152,17 @@ TEST_F(ModelTest, RecomputationAndRerunsChangeNoBit) {
     }
 }
 
-// The large batch is longer than kHeadRows, so its logits are made in two parts.
+// The large batch has its logits made in two parts.
 TEST_F(ModelTest, MicroBatchesAddUpToOneLargeBatch) {
     constexpr int64_t B = 520, T = 32;
-    static_assert(B * T > kHeadRows);
     const ParameterLayout layout = gpt2_layout({1, 8, 1, T, 11, 16});
+    ASSERT_LT(Head::logits_shape(layout.shape(), B * T)[0], B * T);
     const Batch batch = random_batch(B, T, 11);
     const auto large = lively_model(layout, {B, T, Recompute::Gelu, {}});
     const Result whole = gradient(*large, batch);
     const Result parts = gradient(*lively_model(layout, {B / 4, T, Recompute::Gelu, {}}), batch);
     EXPECT_NEAR(parts.loss, whole.loss, 1e-4);
-    EXPECT_NEAR(mean(gpt2_losses(*large, batch)), whole.loss, 1e-6);
+    EXPECT_NEAR(mean(large->losses(batch)), whole.loss, 1e-6);
     EXPECT_TRUE(close(parts.grads, whole.grads, 0, (kRounding / 4 + 2e-5) * largest_magnitude(whole.grads)));
 }
 
@@ -287,8 +172,8 @@ TEST_F(ModelTest, EachStepBeginsItsOwnSums) {
     const auto model = lively_model(layout, {2, 5, Recompute::Gelu, {}});
     const Batch batch = random_batch(4, 5, 11);
     const Result first = gradient(*model, batch);
-    gpt2_tune(*model);
-    model->ops.use({});
+    model->tune();
+    model->ops().use({});
     gradient(*model, random_batch(2, 5, 11));
     const Result again = gradient(*model, batch);
     EXPECT_EQ(again.loss, first.loss);
@@ -336,11 +221,10 @@ TEST_F(ModelTest, Fp8IsCloseToBf16AndTheSameAtEveryMemorySetting) {
 TEST_F(ModelTest, CachedAndUncachedLogitsAgree) {
     const ParameterLayout layout = gpt2_layout({2, 24, 1, 20, 13, 128});
     const auto model = lively_model(layout, {1, 20, Recompute::Blocks, {}, false, 20});
-    EXPECT_FALSE(model->arrays.grads || model->arrays.m || model->arrays.v || model->arrays.master);
+    EXPECT_FALSE(model->arrays().grads || model->arrays().m || model->arrays().v || model->arrays().master);
     Batch batch = random_batch(1, 20, 13);
     const auto logits = [&](int64_t first, int64_t end) {
-        const std::vector<float> values =
-            gpt2_next_logits(*model, {&batch.inputs[first], &batch.inputs[end - 1] + 1}, first);
+        const std::vector<float> values = model->next_logits({&batch.inputs[first], &batch.inputs[end - 1] + 1}, first);
         return Values(values.begin(), values.end());
     };
     std::vector<Values> cached{logits(0, 3)};
@@ -348,7 +232,7 @@ TEST_F(ModelTest, CachedAndUncachedLogitsAgree) {
     for (int64_t t = 3; t <= 20; t++) EXPECT_TRUE(close(cached[t - 3], logits(0, t), 0, 16 * kRounding)) << t;
 
     std::fill_n(batch.targets.begin(), 19, Batch::kNoTarget);
-    const Values parameters = in_file_order(device, layout, model->arrays.weights);
+    const Values parameters = in_file_order(device, layout, model->arrays().weights);
     EXPECT_NEAR(reference::cross_entropy(cached.back(), {batch.targets[19]}, 13, 1).losses[0],
                 20 * reference_loss(layout, parameters, batch, {}), 10 * kRounding);
 }
@@ -359,7 +243,9 @@ TEST_F(ModelTest, InitIsTheSerialStreamAtAnyStaging) {
          {"gpt2:l5,c72,h3,t37,v1003", "gpt2:l1,c8,h1,t3,v1048575", "gpt2:l1,c24,h1,t2,v350001"}) {
         SCOPED_TRACE(descriptor);
         const ParameterLayout layout = layout_named(descriptor);
-        const auto build = [&](Staging staging) { return gpt2_build_from_descriptor(comm, layout, 42, {staging}); };
+        const auto build = [&](Staging staging) {
+            return gpt2_build_from_descriptor(comm, layout, 42, kPrecision, {staging});
+        };
         const DeviceBuffer bulk = build(Staging::Bulk), stream = build(Staging::Stream);
         EXPECT_TRUE(close(read(device, stream.as(kPrecision)), read(device, bulk.as(kPrecision)), 0, 0));
 

@@ -51,6 +51,19 @@ LLMC_HOST_DEVICE float mlp_activation_slope(float x, Sigmoid sigmoid) {
     return gate + x * gate * (1 - gate) * logit.slope;
 }
 
+// SwiGLU's gate is silu(x) = x sigmoid(x). Its backward pass turns the two inputs into their gradients.
+template <class Sigmoid>
+LLMC_HOST_DEVICE float swiglu(float gate, float up, Sigmoid sigmoid) {
+    return gate * sigmoid(gate) * up;
+}
+
+template <class Sigmoid>
+LLMC_HOST_DEVICE void swiglu_backward(float& gate, float& up, float dy, Sigmoid sigmoid) {
+    const float open = sigmoid(gate), silu = gate * open;
+    gate = dy * up * (open + silu * (1 - open));
+    up = dy * silu;
+}
+
 LLMC_HOST_DEVICE float descend(float weight, float direction, float decay, const OptimizerStep& s) {
     const float updated = weight - s.learning_rate * (direction + decay * weight);
     return fabsf(updated) <= kLargestWeight ? updated : weight;

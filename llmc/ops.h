@@ -4,6 +4,7 @@
 // does not wait. It computes in FP32 and sums in a fixed order, so reruns agree bit for bit.
 // Activations have one row per token: N = B T. Every row length is a multiple of 8.
 // "=" overwrites a result; "+=" adds to it. Results do not overlap inputs unless that is stated.
+// A bias, or its gradient, may be absent: it then has no data. Shapes are checked by the caller, in llmc/model.
 #pragma once
 #include <algorithm>
 #include <functional>
@@ -27,6 +28,9 @@ using floatX = float;
 #endif
 constexpr DType kPrecision = kDTypeOf<floatX>;
 
+// The same, for code that is compiled once for both precisions.
+DType build_precision();
+
 template <int Rank>
 using In = Tensor<const floatX, Rank>;
 template <int Rank>
@@ -39,11 +43,13 @@ template <class T>
 struct Operand : Tensor<T, 2> {
     Operand() = default;
     template <class U>
-    Operand(const Tensor<U, 2>& values, float* amax = nullptr) : Tensor<T, 2>{values.data, values.shape}, amax(amax) {}
+    Operand(const Tensor<U, 2>& values, float* amax = nullptr, int64_t site = 0)
+        : Tensor<T, 2>{values.data, values.shape}, amax(amax), site(site) {}
     template <class U>
-    Operand(const Operand<U>& other) : Operand(other, other.amax) {}
+    Operand(const Operand<U>& other) : Operand(other, other.amax, other.site) {}
 
     float* amax = nullptr;
+    int64_t site = 0;  // tells it from the model's other weights, or other activations; FP8 keeps its state by this
 };
 using OperandIn = Operand<const floatX>;
 using OperandOut = Operand<floatX>;
@@ -66,15 +72,18 @@ struct Grad {
     }
 };
 
-// The parameters of a layer, or their gradients: View is In or Grad.
-template <template <int> class View>
-struct Linear {
-    View<2> weight;  // (O, I)
-    View<1> bias;    // (O), or without data for a layer that has none
+struct LinearWeights {
+    OperandIn weight;  // (O, I)
+    In<1> bias;        // (O)
 };
-template <template <int> class View>
-struct Norm {
-    View<1> gain, bias;  // (C)
+
+struct NormWeights {
+    In<1> gain, bias;  // (C)
+    float epsilon = 1e-5F;
+    bool centers = true;  // without it the mean is taken as 0, which makes a LayerNorm an RMSNorm
+};
+struct NormGradients {
+    Grad<1> gain, bias;
 };
 
 // What a LayerNorm reads and writes.
@@ -83,7 +92,6 @@ struct NormActivations {
     OperandOut y;            // (N, C)
     Tensor<float, 2> stats;  // (N, 2): the mean and 1 / standard deviation of each row of x
 };
-constexpr float kNormEpsilon = 1e-5F;
 
 // The documents of a packed batch, which has several to a sequence. It converts to false if each sequence is one.
 struct Documents {
@@ -95,26 +103,40 @@ struct Documents {
 };
 
 struct AttentionActivations {
-    Out<2> qkv;            // (N, 3C): Q, K and V, each as H consecutive heads
-    OperandOut y;          // (N, C)
+    Out<2> qkv;            // (N, (H + 2K) D): H query heads, K key heads and K value heads
+    OperandOut y;          // (N, H D)
     Tensor<float, 3> lse;  // (B, H, T): the log of each softmax's denominator. With documents it is (B, T, H)
     Documents documents{};
 
-    // For generating one token (N is 1): qkv is copied to row *position of the cache, and attends to the rows up to
-    // that one. lse is not written. The position lies on the device, so that one recording serves every token.
-    Out<2> cache{};  // (window, 3C)
-    const int32_t* position = nullptr;
+    // For generating text, the keys and values are also copied to a cache: those of a prompt (B is 1) to its first
+    // rows. With `positions`, T is 1: token b's go to that row of sequence b, and it attends to the rows up to that
+    // one. lse is not written then. The positions lie on the device, so that one recording serves every token.
+    Out<3> cache{};  // (at least B, window, 2 K D)
+    const int32_t* positions = nullptr;
 };
 
 struct AttentionShape {
     int64_t B = 0, T = 0, H = 0, D = 0;  // D is the head size
+    int64_t K = H;                       // query head h reads key head h / (H / K)
 
     static AttentionShape of(const AttentionActivations& a) {
-        return {a.lse.shape[0], a.lse.shape[2], a.lse.shape[1], a.y.shape[1] / a.lse.shape[1]};
+        const int64_t H = a.lse.shape[1], D = a.y.shape[1] / H;
+        return {a.lse.shape[0], a.lse.shape[2], H, D, (a.qkv.shape[1] / D - H) / 2};
     }
+    LLMC_HOST_DEVICE int64_t qkv_width() const { return (H + 2 * K) * D; }
     bool operator==(const AttentionShape& other) const {
-        return B == other.B && T == other.T && H == other.H && D == other.D;
+        return B == other.B && T == other.T && H == other.H && D == other.D && K == other.K;
     }
+};
+
+// What is done to each query and key head before attention: an RMSNorm if there are gains, and then a rotation if there
+// is a table. That turns each pair of elements i and i + D / 2 by the angle for i at the token's position.
+struct HeadTransform {
+    AttentionShape shape;
+    const int32_t* positions = nullptr;  // (N); without them, each sequence counts from 0
+    Tensor<const float, 2> rotations{};  // (positions, D): the cosine and the sine of each angle
+    In<1> q_gain{}, k_gain{};            // (D)
+    float epsilon = 0;
 };
 
 // A run of parameters that the optimizer treats alike.
@@ -199,27 +221,30 @@ public:
     void replay(Out<2> result, const std::function<void()>& work);
 
     // x (N, C) = wte[token] + wpe[position], for tokens (B, T). Without `positions` (N), each sequence counts from 0.
+    // wpe may be absent.
     void embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* positions = nullptr);
 
     // dwte[token] += dx, and the first T rows of dwpe += the dx at that position. Other rows are not touched, so dwte's
-    // sum cannot begin here. These tokens and positions lie on the host, which groups equal ones.
+    // sum cannot begin here. These tokens and positions lie on the host, which groups equal ones. A negative token is
+    // skipped.
     void embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens,
                         const int32_t* host_positions = nullptr);
 
     // a.y = (a.x - mean) / sqrt(variance + epsilon) * gain + bias, row by row; also writes a.stats.
-    void layernorm(const NormActivations& a, const Norm<In>& w);
+    void layernorm(const NormActivations& a, const NormWeights& w);
 
     // a.x = residual + dropout(branch), rounded to floatX; then layernorm(a, w).
-    void add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, const Norm<In>& w,
+    void add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, const NormWeights& w,
                        const Dropout& dropout = {});
 
     // dx = the gradient through the norm; dw += its own. Reads a.x and a.stats.
-    void layernorm_backward(OperandOut dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a, const Norm<In>& w);
+    void layernorm_backward(OperandOut dx, const NormGradients& dw, In<2> dy, const NormActivations& a,
+                            const NormWeights& w);
 
     // The same for a norm that opens a branch of the residual stream: dx += that gradient. Until then dx is
     // the gradient of the branch's output, so this op also does dbranch_bias += the sum of the rows of dropout(dx).
-    void branch_layernorm_backward(OperandOut dx, const Grad<1>& dbranch_bias, const Norm<Grad>& dw, In<2> dy,
-                                   const NormActivations& a, const Norm<In>& w, const Dropout& dropout = {});
+    void branch_layernorm_backward(OperandOut dx, const Grad<1>& dbranch_bias, const NormGradients& dw, In<2> dy,
+                                   const NormActivations& a, const NormWeights& w, const Dropout& dropout = {});
 
     // y = x with the mask's elements zeroed and the others scaled up; y may be x. It is its own backward op.
     // Returns y or, if dropout is off, x.
@@ -229,28 +254,46 @@ public:
     void gather_rows(Out<2> y, In<2> x, const std::vector<int32_t>& host_rows);
 
     // y (N, O) = x w^T + bias
-    void linear(Out<2> y, OperandIn x, const Linear<In>& w);
+    void linear(Out<2> y, OperandIn x, const LinearWeights& w);
 
-    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to an op that reads dy anyway.
-    void linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, In<2> w);
+    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to another op.
+    void linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, OperandIn w);
+
+    // dbias += the sum of dy's rows. It leaves dy's values as they are, and records their amax.
+    void add_bias_gradient(const Grad<1>& dbias, OperandOut dy);
 
     // y = GELU(x), in its tanh form unless the config asks for the exact one.
     void gelu(OperandOut y, In<2> x);
 
+    // d *= GELU'(x), and dbias += the sum of its rows.
+    void gelu_backward(OperandOut d, const Grad<1>& dbias, In<2> x);
+
     // pre = linear(x, w) and y = GELU(pre).
-    void linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const Linear<In>& w);
+    void linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const LinearWeights& w);
 
     // Backward through linear(x, w) where x = GELU(pre): dpre = (dy w) GELU'(pre), dpre_bias += the sum of
     // dpre's rows, and dw as above. dpre may be x itself, which is read first.
     void gelu_linear_backward(OperandOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, OperandIn dy, OperandIn x,
-                              In<2> pre, In<2> w);
+                              In<2> pre, OperandIn w);
+
+    // y (N, F) = silu(gate) up, where each row of gate_up (N, 2F) is a row of gate and then one of up.
+    void swiglu(OperandOut y, In<2> gate_up);
+
+    // gate_up = its own gradient.
+    void swiglu_backward(Out<2> gate_up, In<2> dy);
+
+    // y = qkv with its query and key heads transformed. y may be qkv.
+    void transform_heads(Out<2> y, In<2> qkv, const HeadTransform& transform);
+
+    // d = the gradient of qkv, from that of y; the gains' += theirs. qkv is read only if there are gains.
+    void transform_heads_backward(Out<2> d, const Grad<1>& dq_gain, const Grad<1>& dk_gain, In<2> qkv,
+                                  const HeadTransform& transform);
 
     // a.y = softmax(Q K^T / sqrt(D), over this and earlier positions of the document) V; also writes a.lse.
     void attention(const AttentionActivations& a);
 
-    // dqkv (N, 3C) = the gradient of a.qkv; dbias += the sum of its rows. `spare` may be overwritten.
-    void attention_backward(OperandOut dqkv, const Grad<1>& dbias, In<2> dy, const AttentionActivations& a,
-                            Out<2> spare);
+    // dqkv = the gradient of a.qkv. `spare` may be overwritten.
+    void attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a, Out<2> spare);
 
     // losses (N) = -log softmax(the first V logits)[target]. A negative target is ignored: its loss is 0.
     void cross_entropy(Span<float> losses, In<2> logits, Span<const int32_t> targets, int64_t V);

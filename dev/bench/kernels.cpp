@@ -18,10 +18,10 @@ struct Case {
 
 class Bench {
 public:
-    Bench(const GPT2Config& model, const Options& options)
-        : model_(model),
+    Bench(ModelShape model, const Options& options)
+        : model_(std::move(model)),
           B_(options.batch.value_or(kDefaultBatch)),
-          T_(std::min(options.seq_len.value_or(kDefaultSeqLen), model.maxT)),
+          T_(std::min(options.seq_len.value_or(kDefaultSeqLen), model_.context)),
           N_(B_ * T_),
           ops_(device_, ops_config(options)) {
         add_products();
@@ -46,8 +46,8 @@ public:
         const std::optional<double> rated = peak_flops(device_.name(), kPrecision);
         const double peak = rated.value_or(best_flops);
         say("{} with {}; {}, B {}, T {}\n{:.4g} TFLOP/s ({}), {:.4g} GB/s (a streaming read)\n\n", device_.name(),
-            ops_.describe(), ModelShape(model_).descriptor(), B_, T_, peak / 1e12,
-            rated ? "rated" : "the best product here", best_bytes / 1e9);
+            ops_.describe(), model_.descriptor(), B_, T_, peak / 1e12, rated ? "rated" : "the best product here",
+            best_bytes / 1e9);
         say("{:<28} {:>10} {:>12} {:>8} {:>8} {:>6} {:>8}\n", "op", "ms", "roofline ms", "bound", "reached", "calls",
             "of all");
         for (size_t i = 0; i < cases_.size(); i++) {
@@ -64,7 +64,7 @@ public:
 
 private:
     OpsConfig ops_config(const Options& options) const {
-        OpsConfig config{{B_, T_, model_.H, model_.C / model_.H}};
+        OpsConfig config{{B_, T_, model_.heads, model_.channels / model_.heads}};
         config.allow_tf32 = options.tf32;
         config.allow_cudnn = options.attention == AttentionKind::Auto;
         config.gelu_fusion = int(options.gelu_fusion);
@@ -104,7 +104,7 @@ private:
     void add_product(const std::string& name, int64_t N, int64_t I, int64_t O, int64_t calls) {
         const Out<2> x = random(N, I), y = random(N, O), dx = random(N, I), w = random(O, I),
                      pre = name == "down" ? random(N, I) : y;
-        const Linear<In> layer{w, name == "head" ? Out<1>() : random(O)};
+        const LinearWeights layer{w, name == "head" ? Out<1>() : random(O)};
         const Grad<2> dw = grad(O, I);
         const double flops = 2 * double(N) * double(I * O), bytes = double((N * (I + O) + I * O) * size_of(kPrecision));
         if (name == "up") {
@@ -124,36 +124,38 @@ private:
     }
 
     void add_products() {
-        const int64_t C = model_.C;
-        add_product("qkv", N_, C, 3 * C, model_.L);
-        add_product("proj", N_, C, C, model_.L);
-        add_product("up", N_, C, 4 * C, model_.L);
-        add_product("down", N_, 4 * C, C, model_.L);
-        add_product("head", std::min(N_, kHeadRows), C, round_up(model_.Vp, 8), ceil_div(N_, kHeadRows));
+        const int64_t C = model_.channels;
+        add_product("qkv", N_, C, 3 * C, model_.layers);
+        add_product("proj", N_, C, C, model_.layers);
+        add_product("up", N_, C, 4 * C, model_.layers);
+        add_product("down", N_, 4 * C, C, model_.layers);
+        add_product("head", head_rows_, C, round_up(model_.padded_vocabulary, 8), ceil_div(N_, head_rows_));
     }
 
     void add_norms_and_attention() {
-        const int64_t C = model_.C, L = model_.L;
+        const int64_t C = model_.channels, L = model_.layers;
         const NormActivations norm{random(N_, C), random(N_, C), random<float>(N_, 2)};
-        const Norm<In> w{random(C), random(C)};
-        const Norm<Grad> dw{grad(C), grad(C)};
+        const NormWeights w{random(C), random(C)};
+        const NormGradients dw{grad(C), grad(C)};
         const Out<2> x = random(N_, C), dx = random(N_, C);
         cases_.push_back(
             {"add and LayerNorm", 0, row_bytes(4 * C), 2 * L + 1, [=] { ops_.add_layernorm(norm, x, dx, w); }});
         cases_.push_back({"LayerNorm backward", 0, row_bytes(4 * C), 2 * L + 1,
                           [=, dbias = grad(C)] { ops_.branch_layernorm_backward(dx, dbias, dw, x, norm, w); }});
 
-        const AttentionActivations a{random(N_, 3 * C), random(N_, C), random<float>(B_, model_.H, T_)};
+        const AttentionActivations a{random(N_, 3 * C), random(N_, C), random<float>(B_, model_.heads, T_)};
         const double flops = 2 * double(N_) * double(T_ * C);  // two products, of which the mask leaves half
         cases_.push_back({"attention", flops, row_bytes(4 * C), L, [=] { ops_.attention(a); }});
-        cases_.push_back(
-            {"attention backward", 2.5 * flops, row_bytes(8 * C), L,
-             [=, dqkv = random(N_, 3 * C), dbias = grad(3 * C)] { ops_.attention_backward(dqkv, dbias, x, a, {}); }});
+        cases_.push_back({"attention backward", 2.5 * flops, row_bytes(8 * C), L,
+                          [=, dqkv = random(N_, 3 * C), dbias = grad(3 * C)] {
+                              ops_.attention_backward(dqkv, x, a, {});
+                              ops_.add_bias_gradient(dbias, dqkv);
+                          }});
     }
 
     void add_ends() {
-        const int64_t C = model_.C, rows = std::min(N_, kHeadRows), Vp = round_up(model_.Vp, 8);
-        for (int64_t i = 0; i < N_; i++) tokens_.push_back(int32_t(rng_.next() % model_.V));
+        const int64_t C = model_.channels, rows = head_rows_, Vp = round_up(model_.padded_vocabulary, 8);
+        for (int64_t i = 0; i < N_; i++) tokens_.push_back(int32_t(rng_.next() % model_.vocabulary));
         const Tensor<int32_t, 2> tokens{reinterpret_cast<int32_t*>(random<float>(N_).data), {B_, T_}};
         device_.upload(tokens.data, tokens_.data(), tokens.bytes());
         const Out<2> x = random(N_, C), logits = random(rows, Vp);
@@ -164,8 +166,8 @@ private:
                               ops_.embed_backward(dwte, dwpe, x, {tokens_.data(), {B_, T_}});
                           }});
         cases_.push_back(
-            {"loss", 0, 2 * double(logits.bytes()), ceil_div(N_, kHeadRows), [=, losses = random<float>(rows)] {
-                 ops_.cross_entropy_with_gradient(losses, logits, {tokens.data, {rows}}, model_.V, 1);
+            {"loss", 0, 2 * double(logits.bytes()), ceil_div(N_, head_rows_), [=, losses = random<float>(rows)] {
+                 ops_.cross_entropy_with_gradient(losses, logits, {tokens.data, {rows}}, model_.vocabulary, 1);
              }});
 
         // A layer's worth of parameters at a time, so that any model fits.
@@ -174,7 +176,7 @@ private:
                                      flat<float>(count), flat<float>(count), flat<float>(count)};
         device_.zero(arrays.v.data, arrays.v.bytes());
         cases_.push_back({"AdamW", 0, double(count * (kPrecision == DType::BF16 ? 30 : 28)),
-                          model_.L + ceil_div(Vp * C, count), [=] {
+                          model_.layers + ceil_div(Vp * C, count), [=] {
                               ops_.adamw(arrays, {{0, count, 0, true}}, {1e-4F, 0.1F, 1, 0.9F, 0.95F, 1e-8F, 1, 1, {}});
                           }});
     }
@@ -198,8 +200,8 @@ private:
         }
     }
 
-    GPT2Config model_;
-    int64_t B_, T_, N_;
+    ModelShape model_;
+    int64_t B_, T_, N_, head_rows_ = Head::logits_shape(model_, N_)[0];
     Device device_;
     Ops ops_;
     Mt19937 rng_{1};
@@ -214,6 +216,6 @@ private:
 int main(int argc, char** argv) {
     using namespace llmc;
     return run_with_flags(argc, argv, [](const CommandLine& line) {
-        Bench(GPT2Config::of(parse_descriptor(line.options.model.value_or("d12"), kGPT2.sizes)), line.options).report();
+        Bench(parse_descriptor(line.options.model.value_or("d12"), kGPT2.sizes), line.options).report();
     });
 }

@@ -1,6 +1,7 @@
 # How each build is compiled and linked. A build is a folder under build/:
 #
 #   host, host-checked      all code that knows neither back end nor precision; shared by the others
+#   model-fp32, -bf16       llmc/model, which knows the precision; and model-checked-fp32, -bf16
 #   cpu, cpu-checked        the CPU back end in FP32
 #   cpu-bf16, cpu-checked-bf16  the same in BF16
 #   cuda-bf16, cuda-fp32    the CUDA back end
@@ -9,7 +10,7 @@
 #
 # The checked and the first two emulated ones run under AddressSanitizer and UndefinedBehaviorSanitizer.
 
-HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/% llmc/mpi/%,$(wildcard llmc/*/*.cpp))
+HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/% llmc/model/% llmc/mpi/%,$(wildcard llmc/*/*.cpp))
 HOST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(HOST_SOURCES))))
 # The slowest to compile, in that order. They start first, so that no core waits for one of them at the end.
 LARGE_FOLDERS := llmc/train llmc/cli llmc/tokenizer llmc/checkpoint llmc/ranks
@@ -35,6 +36,10 @@ EMULATED := -Idev/test/emulator/include -fno-strict-aliasing -Wno-unknown-pragma
 
 flags_host := $(RELEASE)
 flags_host-checked := $(CHECKED)
+flags_model-fp32 := $(RELEASE)
+flags_model-bf16 := $(RELEASE) -DLLMC_BF16
+flags_model-checked-fp32 := $(CHECKED) -O0
+flags_model-checked-bf16 := $(CHECKED) -O0 -DLLMC_BF16
 flags_cpu = $(RELEASE) $(BLAS_FLAGS)
 flags_cpu-checked = $(CHECKED) $(BLAS_FLAGS)
 flags_cpu-bf16 = $(flags_cpu) -DLLMC_BF16
@@ -68,6 +73,13 @@ objects_cuda-fp32 := build/cuda-fp32/cudnn.o build/cuda-fp32/comm.o build/host/m
 objects_emulated-bf16 := $(call objects,emulated-bf16,$(call unity,llmc/cuda)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
 objects_emulated-fp32 := $(call objects,emulated-fp32,$(call unity,llmc/cuda)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
 objects_emulated-fast := $(call objects,emulated-fast,$(CUDA_SOURCES) $(EMULATOR_SOURCES)) $(HOST_OBJECTS)
+
+# Stories and llmc/model know no back end, so builds share their objects.
+checked = $(if $(filter cpu-checked% emulated-bf16 emulated-fp32,$1),-checked)
+precision_of = $(if $(filter %bf16 %fast,$1),bf16,fp32)
+story = $(call objects,host$(call checked,$1),$2.cu)
+BUILDS := cpu cpu-bf16 cpu-checked cpu-checked-bf16 cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32 emulated-fast
+$(foreach b,$(BUILDS),$(eval objects_$b += $(call objects,model$(call checked,$b)-$(call precision_of,$b),$(call unity,llmc/model))))
 
 # The probes' findings are read when a recipe runs, so a build probes only for what it uses.
 found = $(shell sed -n 's/^$2=//p' build/$1.found)
@@ -123,7 +135,7 @@ build/$1/%.o: % build/$2.found
 endef
 
 define link_rule
-build/$1/train_gpt2: build/$1/train_gpt2.cu.o $(objects_$1)
+build/$1/train_gpt2: $(call story,$1,train_gpt2) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1)
 endef
@@ -140,8 +152,7 @@ build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
 	$$Q$$(CXX) -std=c++17 -I. $(PLAIN_RELEASE) $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@
 endef
 
-BUILDS := cpu cpu-bf16 cpu-checked cpu-checked-bf16 cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32 emulated-fast
-$(foreach b,host host-checked emulated-bf16 emulated-fp32 emulated-fast,$(eval $(call compile_rule,$b,compiler)))
+$(foreach b,host host-checked model-fp32 model-bf16 model-checked-fp32 model-checked-bf16 emulated-bf16 emulated-fp32 emulated-fast,$(eval $(call compile_rule,$b,compiler)))
 $(foreach b,cpu cpu-bf16 cpu-checked cpu-checked-bf16,$(eval $(call compile_rule,$b,blas)))
 $(foreach b,cuda-bf16 cuda-fp32,$(eval $(call compile_rule,$b,$b))$(eval $(call cuda_rules,$b)))
 $(foreach b,$(BUILDS),$(eval $(call link_rule,$b)))

@@ -17,8 +17,8 @@ build/kit-$(firstword $(subst -, ,$2))/$1: $3 $(patsubst build/host/mpi.o,$(call
 endef
 
 define kit_programs
-$(call kit_program,train_gpt2cu,$1-bf16,build/$1-bf16/train_gpt2.cu.o)
-$(call kit_program,train_gpt2fp32cu,$1-fp32,build/$1-fp32/train_gpt2.cu.o)
+$(call kit_program,train_gpt2cu,$1-bf16,$(call story,$1-bf16,train_gpt2))
+$(call kit_program,train_gpt2fp32cu,$1-fp32,$(call story,$1-fp32,train_gpt2))
 $(call kit_program,test_gpt2cu,$1-bf16,$(call objects,tests-bf16,test_gpt2.cu $(OP_TESTS)))
 $(call kit_program,test_gpt2fp32cu,$1-fp32,$(call objects,tests-fp32,test_gpt2.cu $(OP_TESTS)))
 $(call kit_program,profile_gpt2cu,$1-bf16,$(call objects,tests-bf16,profile_gpt2.cu))

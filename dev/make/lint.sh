@@ -6,7 +6,7 @@ mode=$1
 shift
 tools=.deps/test/bin
 mapfile -t sources < <(find ./*.cu llmc dev -name '*.cu' -o -name '*.cpp' | sort)
-mapfile -t headers < <(find ./*.h llmc dev -name '*.h' -o -name '*.cuh')
+mapfile -t headers < <(find llmc dev -name '*.h' -o -name '*.cuh')
 
 if [[ $mode == format ]]; then
     clang-format-14 -i "${sources[@]}" "${headers[@]}"

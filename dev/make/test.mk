@@ -17,7 +17,7 @@ build/tests-%/dev/test/reference.cpp.o: private EXTRA_FLAGS := -O2
 # These report times, which must be those of the trainer's own code.
 $(foreach b,tests-fp32 tests-bf16,$(call objects,$b,profile_gpt2.cu dev/bench/kernels.cpp dev/bench/startup_limits.cpp)): private EXTRA_FLAGS := $(PLAIN_RELEASE)
 
-unoptimised = tests-$(if $(filter %bf16 %fast,$1),bf16,fp32)
+unoptimised = tests-$(call precision_of,$1)
 
 define test_rules
 build/$1/test_gpt2: $(call objects,$(call unoptimised,$1),test_gpt2.cu $(OP_TESTS)) $(objects_$1)
@@ -93,7 +93,7 @@ test-reference: build/cpu/train_gpt2 build/emulated-fp32/train_gpt2 build/encode
 	$(if $(filter tiny,$(REFERENCE)),,.deps/reference/bin/python -m pytest -m reference dev/tools)
 
 FUZZ_SECONDS ?= 120
-FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) $(CPU_SOURCES) llmc/no_comm.cpp $(NO_MPI))
+FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) $(wildcard llmc/model/*.cpp) $(CPU_SOURCES) llmc/no_comm.cpp $(NO_MPI))
 build/fuzz/%.o: % build/blas.found build/fuzzer.found
 	$(call SAY,compile)
 	$Qclang++ -std=c++17 -I. -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS) $(BLAS_FLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
@@ -106,13 +106,13 @@ fuzz: build/fuzz/fuzz
 
 # The portable code, for aarch64. The back end's one file that needs the BLAS is left out.
 # It is compiled as C++20, where fmt checks every format string against its arguments.
-CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu $(call unity,$(HOST_FOLDERS)) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
+CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu $(call unity,$(HOST_FOLDERS) llmc/model) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
 build/aarch64/%.o: % build/compiler.found build/cross.found
 	$(call SAY,compile)
 	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) -std=c++20 $(if $(filter %/random.cpp llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
 cross-check: $(CROSS_OBJECTS)
 
-LINTED_FOLDERS := $(HOST_FOLDERS) llmc/cpu llmc/cuda dev/test/ops dev/test/unit
+LINTED_FOLDERS := $(HOST_FOLDERS) llmc/model llmc/cpu llmc/cuda dev/test/ops dev/test/unit
 lint format: $(call unity,$(LINTED_FOLDERS)) build/blas.found build/openmpi.found build/mpi.found .deps/test/installed
 	@dev/make/require.sh linters && dev/make/require.sh gtest
 	FOLDERS='$(LINTED_FOLDERS)' dev/make/lint.sh $@ $(BLAS_FLAGS) $(call found,mpi,COMM_FLAGS)

@@ -1,4 +1,4 @@
-// cudnn_plans CAPABILITY VERSION B,T,H,D[,packed]...
+// cudnn_plans CAPABILITY VERSION B,T,H[/K],D[,packed]...
 //
 // Asks the real cuDNN for plans of the trainer's own attention graphs, on a GPU that is only described. For each shape
 // and pass it prints how many sequences an execution takes, or the refusal. A VERSION other than 0, as in 91400, is
@@ -58,7 +58,8 @@ int main(int argc, char** argv) try {
     const auto cudnn = CudnnAttention::start(nullptr, capability / 10, describe_gpu());
     for (int i = 3; i < argc; i++) {
         CudnnAttention::Pass pass{};
-        if (sscanf(argv[i], "%ld,%ld,%ld,%ld", &pass.B, &pass.T, &pass.H, &pass.D) != 4)
+        if (sscanf(argv[i], "%ld,%ld,%ld,%ld", &pass.B, &pass.T, &pass.H, &pass.D) == 4) pass.K = pass.H;
+        if (pass.K == 0 && sscanf(argv[i], "%ld,%ld,%ld/%ld,%ld", &pass.B, &pass.T, &pass.H, &pass.K, &pass.D) != 5)
             throw std::invalid_argument(argv[i]);
         pass.packed = strstr(argv[i], ",packed") != nullptr;
         for (const bool backward : {false, true}) {

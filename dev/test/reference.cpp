@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
 
 namespace reference {
 namespace {
@@ -64,30 +65,30 @@ Values gelu_backward(Values dy, const Values& x) {
     return dy;
 }
 
-Normalized layernorm(const Values& x, const Values& gain, const Values& bias) {
+Normalized layernorm(const Values& x, const Values& gain, const Values& bias, double epsilon, bool centers) {
     const int64_t C = length(gain);
     Normalized result;
     for (int64_t row = 0; row < length(x); row += C) {
         double mean = 0, variance = 0;
-        for (int64_t c = 0; c < C; c++) mean += x[row + c] / double(C);
+        for (int64_t c = 0; c < C && centers; c++) mean += x[row + c] / double(C);
         for (int64_t c = 0; c < C; c++) variance += (x[row + c] - mean) * (x[row + c] - mean) / double(C);
-        const double rstd = 1 / std::sqrt(variance + 1e-5);
+        const double rstd = 1 / std::sqrt(variance + epsilon);
         for (int64_t c = 0; c < C; c++) result.y.push_back((x[row + c] - mean) * rstd * gain[c] + bias[c]);
         result.stats.insert(result.stats.end(), {mean, rstd});
     }
     return result;
 }
 
-NormGradients layernorm_backward(const Values& dy, const Values& x, const Values& gain) {
+NormBackward layernorm_backward(const Values& dy, const Values& x, const Values& gain, double epsilon, bool centers) {
     const int64_t C = length(gain);
-    const Normalized plain = layernorm(x, Values(C, 1), Values(C, 0));
-    NormGradients result{Values(x.size()), Values(C)};
+    const Normalized plain = layernorm(x, Values(C, 1), Values(C, 0), epsilon, centers);
+    NormBackward result{Values(x.size()), Values(C)};
     for (int64_t row = 0; row < length(x); row += C) {
         // d normal_j / d x_c = rstd ([j = c] - 1 / C - normal_j normal_c / C)
         const double* normal = &plain.y[row];
         double sum = 0, weighted = 0;
         for (int64_t j = 0; j < C; j++) {
-            sum += dy[row + j] * gain[j];
+            if (centers) sum += dy[row + j] * gain[j];
             weighted += dy[row + j] * gain[j] * normal[j];
             result.dgain[j] += dy[row + j] * normal[j];
         }
@@ -100,27 +101,46 @@ NormGradients layernorm_backward(const Values& dy, const Values& x, const Values
 }
 
 Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D,
-                   const std::vector<int32_t>& positions) {
-    const int64_t C = H * D, N = length(qkv) / (3 * C);
+                   const std::vector<int32_t>& positions, int64_t key_heads) {
+    const int64_t K = key_heads > 0 ? key_heads : H, C = H * D, width = C + 2 * K * D, N = length(qkv) / width;
     const double scale = 1 / std::sqrt(D);
     Attended result{Values(N * C), Values(N * H), Values(qkv.size())};
     for (int64_t i = 0; i < N * H; i++) {
-        const int64_t n = i / H, h = i % H, t = positions.empty() ? n % T : positions[n], query = n * 3 * C + h * D,
+        const int64_t n = i / H, h = i % H, t = positions.empty() ? n % T : positions[n], query = n * width + h * D,
                       out = n * C + h * D;
-        const auto key = [&](int64_t j) { return (n - t + j) * 3 * C + C + h * D; };
+        const auto key = [&](int64_t j) { return (n - t + j) * width + C + h / (H / K) * D; };
         Values p(t + 1);
         for (int64_t j = 0; j <= t; j++) p[j] = scale * dot(&qkv[query], &qkv[key(j)], D);
         const double lse = result.lse[positions.empty() ? (n / T * H + h) * T + t : i] = log_sum_exp(p.data(), t + 1);
-        for (int64_t j = 0; j <= t; j++) add_scaled(&result.y[out], p[j] = std::exp(p[j] - lse), &qkv[key(j) + C], D);
+        for (int64_t j = 0; j <= t; j++)
+            add_scaled(&result.y[out], p[j] = std::exp(p[j] - lse), &qkv[key(j) + K * D], D);
         for (int64_t j = 0; j <= t && !dy.empty(); j++) {
             const double dscore =
-                scale * p[j] * (dot(&dy[out], &qkv[key(j) + C], D) - dot(&dy[out], &result.y[out], D));
+                scale * p[j] * (dot(&dy[out], &qkv[key(j) + K * D], D) - dot(&dy[out], &result.y[out], D));
             add_scaled(&result.dqkv[query], dscore, &qkv[key(j)], D);
             add_scaled(&result.dqkv[key(j)], dscore, &qkv[query], D);
-            add_scaled(&result.dqkv[key(j) + C], p[j], &dy[out], D);
+            add_scaled(&result.dqkv[key(j) + K * D], p[j], &dy[out], D);
         }
     }
     return result;
+}
+
+Values swiglu(const Values& gate_up, int64_t F) {
+    Values y(gate_up.size() / 2);
+    for (int64_t i = 0; i < length(y); i++) {
+        const double gate = gate_up[i / F * 2 * F + i % F], up = gate_up[i / F * 2 * F + F + i % F];
+        y[i] = gate / (1 + std::exp(-gate)) * up;
+    }
+    return y;
+}
+
+Values rotate(Values head, const Values& angles) {
+    for (size_t i = 0, half = angles.size(); i < half; i++) {
+        const std::complex<double> turned = std::complex(head[i], head[half + i]) * std::polar(1.0, angles[i]);
+        head[i] = turned.real();
+        head[half + i] = turned.imag();
+    }
+    return head;
 }
 
 Values orthogonalize(Values x, int64_t columns) {

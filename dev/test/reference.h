@@ -21,19 +21,28 @@ Values gelu_backward(Values dy, const Values& x);
 struct Normalized {
     Values y, stats;
 };
-Normalized layernorm(const Values& x, const Values& gain, const Values& bias);
+// An RMSNorm is one that does not center.
+Normalized layernorm(const Values& x, const Values& gain, const Values& bias, double epsilon = 1e-5,
+                     bool centers = true);
 
-struct NormGradients {
+struct NormBackward {
     Values dx, dgain;
 };
-NormGradients layernorm_backward(const Values& dy, const Values& x, const Values& gain);
+NormBackward layernorm_backward(const Values& dy, const Values& x, const Values& gain, double epsilon = 1e-5,
+                                bool centers = true);
 
 struct Attended {
     Values y, lse, dqkv;
 };
 // Without dy there is no dqkv. With each token's position in its document, lse is (B, T, H).
 Attended attention(const Values& qkv, const Values& dy, int64_t T, int64_t H, int64_t D,
-                   const std::vector<int32_t>& positions = {});
+                   const std::vector<int32_t>& positions = {}, int64_t key_heads = 0);
+
+// Each row of gate_up has F gates, and then F values that they scale.
+Values swiglu(const Values& gate_up, int64_t F);
+
+// Turns elements i and i + D / 2 of a head by angles[i].
+Values rotate(Values head, const Values& angles);
 
 // Five Newton-Schulz steps on x over its norm.
 Values orthogonalize(Values x, int64_t columns);

@@ -6,6 +6,8 @@
 
 namespace llmc {
 
+inline ParameterLayout gpt2_layout(const ModelShape& shape) { return GPT2(shape).layout(); }
+
 inline ParameterLayout layout_named(const std::string& descriptor) {
     return gpt2_layout(parse_descriptor(descriptor, kGPT2.sizes));
 }

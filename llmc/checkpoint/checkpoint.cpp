@@ -5,7 +5,7 @@
 namespace llmc {
 namespace {
 
-ModelFile open_model(const std::string& path, LayoutOf layout_of) {
+ModelFile open_model(const std::string& path, const LayoutOf& layout_of) {
     if (!exists(path)) fail("'{}' is missing; restore it from a copy", path);
     return {path, layout_of};
 }
@@ -31,7 +31,8 @@ void learn_from_state(ModelFile& model, const StateFile& state) {
         model.traits.marks_prompts = true;
 }
 
-StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const ModelFile& model, LayoutOf layout_of) {
+StateFile open_state(const RunFolder& folder, int64_t step, int64_t rank, const ModelFile& model,
+                     const LayoutOf& layout_of) {
     const std::string path = folder.state_path(step, rank);
     File file = File::open_to_read(path);
     StateFile state = has_magic(file, Magic::LlmcState) ? read_llmc_state(std::move(file), model.layout)
@@ -72,7 +73,7 @@ bool holds_owned(const StoredArray& array, const Sharding& sharding) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const RunFolder& folder, int64_t step, LayoutOf layout_of, int64_t ranks)
+Checkpoint::Checkpoint(const RunFolder& folder, int64_t step, const LayoutOf& layout_of, int64_t ranks)
     : model(open_model(folder.model_path(step), layout_of)),
       state(open_state(folder, step, 0, model, layout_of)),
       layout_of_(layout_of) {
@@ -103,7 +104,7 @@ void Checkpoint::finish_opening(const RunFolder& folder, const Sharding& shardin
     }
 }
 
-Checkpoint::Checkpoint(const RunFolder& folder, int64_t step, LayoutOf layout_of)
+Checkpoint::Checkpoint(const RunFolder& folder, int64_t step, const LayoutOf& layout_of)
     : Checkpoint(folder, step, layout_of, kMostRanks) {
     for (const char* required : {kFirstMoments, kSecondMoments}) state.arrays[required];
     for (auto& [name, array] : state.arrays) {
@@ -132,7 +133,7 @@ void Checkpoint::verify() const {
     verify_stored(model.layout, everything);
 }
 
-ModelFile open_checked_model(const std::string& path, LayoutOf layout_of) {
+ModelFile open_checked_model(const std::string& path, const LayoutOf& layout_of) {
     ModelFile model(path, layout_of);
     const auto step = step_of_file(path);
     const std::string state_path = step ? RunFolder(folder_of(path)).state_path(*step, 0) : "";
@@ -151,7 +152,7 @@ ModelFile open_checked_model(const std::string& path, LayoutOf layout_of) {
     return model;
 }
 
-ModelFile newest_model(const RunFolder& folder, LayoutOf layout_of) {
+ModelFile newest_model(const RunFolder& folder, const LayoutOf& layout_of) {
     const RunFolder::Contents contents = folder.contents();
     if (!contents.complete.empty()) return open_checked_model(folder.model_path(contents.complete.back()), layout_of);
     if (contents.models.empty()) {

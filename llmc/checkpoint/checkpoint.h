@@ -7,11 +7,11 @@ namespace llmc {
 
 struct Checkpoint {
     // Checks all but the arrays' content, which is verified as it loads.
-    Checkpoint(const RunFolder& folder, int64_t step, LayoutOf layout_of);
+    Checkpoint(const RunFolder& folder, int64_t step, const LayoutOf& layout_of);
 
     // The other ranks leave those checks to rank 0, so that P ranks need not open P files each. They open the model and
     // rank 0's state first, and then only the states that hold what they own.
-    static Checkpoint begin_opening(const RunFolder& folder, int64_t step, LayoutOf layout_of) {
+    static Checkpoint begin_opening(const RunFolder& folder, int64_t step, const LayoutOf& layout_of) {
         return {folder, step, layout_of, 1};
     }
     void finish_opening(const RunFolder& folder, const Sharding& sharding);
@@ -31,16 +31,16 @@ struct Checkpoint {
     StateFile state;  // rank 0's, with the sections of every file that is open
 
 private:
-    Checkpoint(const RunFolder& folder, int64_t step, LayoutOf layout_of, int64_t ranks);
+    Checkpoint(const RunFolder& folder, int64_t step, const LayoutOf& layout_of, int64_t ranks);
     void add_sections_of(const RunFolder& folder, int64_t rank);
 
     LayoutOf layout_of_;
 };
 
 // Opens a model file, with its checksums if a state file lies beside it.
-ModelFile open_checked_model(const std::string& path, LayoutOf layout_of);
+ModelFile open_checked_model(const std::string& path, const LayoutOf& layout_of);
 
 // The newest complete model of a run, likewise.
-ModelFile newest_model(const RunFolder& folder, LayoutOf layout_of);
+ModelFile newest_model(const RunFolder& folder, const LayoutOf& layout_of);
 
 }  // namespace llmc

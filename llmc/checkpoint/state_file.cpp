@@ -31,6 +31,7 @@ uint64_t checksum_with_manifest(const BinHeader& header, Preamble preamble, cons
         .value();
 }
 
+constexpr const char* kDescriptorKey = "shape.descriptor";
 constexpr std::pair<const char*, int64_t ModelShape::*> kShapeKeys[] = {
     {"shape.layers", &ModelShape::layers},         {"shape.channels", &ModelShape::channels},
     {"shape.heads", &ModelShape::heads},           {"shape.context", &ModelShape::context},
@@ -161,13 +162,14 @@ std::vector<Range> owned_indices(const Sharding& sharding) {
 
 }  // namespace
 
-StateFile read_state(File file, LayoutOf layout_of) {
+StateFile read_state(File file, const LayoutOf& layout_of) {
     int64_t arrays_end = 0;
     const Manifest m = read_manifest(file, arrays_end);
     StateFile state;
     state.ranks = m.number("ranks", 1, kMostRanks);
     state.rank = m.number("rank", 0, state.ranks - 1);
     for (const auto& [key, field] : kShapeKeys) state.shape.*field = m.number(key, 1, INT32_MAX);
+    if (m.has(kDescriptorKey)) state.shape.read_descriptor(m.text(kDescriptorKey));
     if (state.shape.problem()) m.refuse("shape");
     state.record = read_record(m);
 
@@ -199,6 +201,7 @@ void save_state(const std::string& path, const RunRecord& record, const std::opt
     m.add("rank", sharding.world().rank);
     m.add("ranks", sharding.world().size);
     for (const auto& [key, field] : kShapeKeys) m.add(key, layout.shape().*field);
+    if (!layout.shape().is_llmcs()) m.add(kDescriptorKey, layout.shape().descriptor());
     write_record(m, record);
     if (model) {
         m.add_words("model.header_checksum", {model->header});

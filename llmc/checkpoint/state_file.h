@@ -30,7 +30,7 @@ struct StateFile {
 };
 
 // Each checks all but the arrays' content.
-StateFile read_state(File file, LayoutOf layout_of);
+StateFile read_state(File file, const LayoutOf& layout_of);
 StateFile read_llmc_state(File file, const ParameterLayout& layout);
 
 struct NamedArray {

@@ -26,7 +26,7 @@ void run_init_only(const Attempt& attempt, PhaseTimes& phases) {
     if (attempt.folder) claim_folder(*attempt.folder, run.group);
     phases.finish("checks");
     Comm comm(device, run.group);
-    const ModelState state = run.architecture.build(comm, run);
+    const ModelState state = build_state(comm, run);
     phases.finish("weights");
     if (attempt.folder && run.group.is_root()) {
         tidy_folder(*attempt.folder, run, {}, tokenizer);
@@ -160,16 +160,18 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     if (attempt.folder) claim_folder(*attempt.folder, run.group);
     phases.finish("checks and device");
 
-    Model model = run.architecture.open(*comm, run);
+    Replica replica = open_replica(*comm, run);
     phases.finish("weights and state");
-    const auto libraries = [&] { return model.ops.describe() + (run.group.alone() ? "" : ", " + comm->describe()); };
+    const auto libraries = [&] {
+        return replica.ops().describe() + (run.group.alone() ? "" : ", " + comm->describe());
+    };
     RunRecord start = starting_record(attempt, data, device->name() + " with " + libraries());
     phases.finish("libraries");
-    start.tuning = choose_kernels(run, model.ops, start.machine, start.tuning, model.tune);
+    start.tuning = choose_kernels(run, replica, start.machine, start.tuning);
     if (!start.tuning.made_for.empty()) phases.finish("tuning");
 
     if (attempt.folder && run.group.is_root()) tidy_folder(*attempt.folder, run, attempt.damaged, data.tokenizer);
-    Session session(run, data, *comm, model, attempt.folder, start, phases.start());
+    Session session(run, data, *comm, replica, attempt.folder, start, phases.start());
     print_settings(run, data, device->name(), libraries());  // tuning may have rejected one
     phases.print();
     session.run();
@@ -202,12 +204,13 @@ int run_with_flags(int argc, char** argv, const std::function<void(const Command
     });
 }
 
-int run_command(int argc, char** argv, const Architecture& architecture) {
+int run_command(int argc, char** argv, const Story& story) {
     if (argc > 1 && argv[1] == std::string("inspect")) {
         return with_exit_status(true, [&] {
             if (argc != 3 || argv[2] == std::string("--help"))
                 fail_usage("inspect takes one path: a model, a state, a shard, a tokenizer or a run's folder");
-            run_inspect(argv[2], architecture.layout);
+            story.require_honest_name();
+            run_inspect(argv[2], story.layouts());
         });
     }
     PhaseTimes phases;
@@ -218,9 +221,9 @@ int run_command(int argc, char** argv, const Architecture& architecture) {
         options.init_only && !options.dry_run ? run_init_only(attempt, phases) : run_training(attempt, phases);
     };
     return run_with_flags(argc, argv, [&](const CommandLine& line) {
-        with_process_group(line, architecture.precision, [&](const Placement& placement) {
-            start_or_resume(line, architecture, placement, dispatch);
-        });
+        story.require_honest_name();
+        with_process_group(line, build_precision(),
+                           [&](const Placement& placement) { start_or_resume(line, story, placement, dispatch); });
     });
 }
 

@@ -9,11 +9,10 @@
 namespace llmc {
 namespace {
 
-Score score_with_progress(const Model& model, ValidationLoader& data, const Tokenizer& tokenizer,
-                          const RunConfig& run) {
+Score score_with_progress(Replica& replica, ValidationLoader& data, const Tokenizer& tokenizer, const RunConfig& run) {
     Progress progress("evaluating", data.distinct_rows() * data.T(), stderr, Progress::Unit::Tokens);
     const auto losses_of = [&](const Batch& batch) {
-        std::vector<float> losses = model.losses(batch);
+        std::vector<float> losses = replica.losses(batch);
         progress.advance(batch.B * batch.T);
         return losses;
     };
@@ -40,10 +39,10 @@ void run_eval(RunConfig& run) {
     Comm comm(device, run.group);
     run.fit_memory(measure_memory(comm, o).available);
 
-    const Model model = run.architecture.open(comm, run);
+    Replica replica = open_replica(comm, run);
     std::string fields;
     if (data) {
-        const Score score = score_with_progress(model, *data, tokenizer, run);
+        const Score score = score_with_progress(replica, *data, tokenizer, run);
         const double loss = score.loss, bits = score.bits_per_byte();
         if (!std::isfinite(loss)) fail("the loss is {:f}: this model has diverged; evaluate an earlier one", loss);
         if (!o.json) say("loss {:f} | perplexity {:.4f} | {} tokens\n", loss, std::exp(loss), score.targets);
@@ -53,7 +52,9 @@ void run_eval(RunConfig& run) {
         if (std::isfinite(bits)) fields += R"(,"bits_per_byte":)" + json_number(bits);
     }
     if (hellaswag) {
-        const int64_t correct = hellaswag->count_correct(model.losses, B * T), total = hellaswag->examples();
+        const int64_t correct =
+                          hellaswag->count_correct([&](const Batch&batch) { return replica.losses(batch); }, B * T),
+                      total = hellaswag->examples();
         const double accuracy = double(correct) / double(total);
         if (!o.json) say("HellaSwag: {}/{} = {:f}\n", correct, total, accuracy);
         fields += fmt::format(R"(,"hellaswag":{},"hellaswag_correct":{},"hellaswag_examples":{})",

@@ -9,6 +9,7 @@
 #include "llmc/base/text.h"
 #include "llmc/cli/commands.h"
 #include "llmc/infer/chat.h"
+#include "llmc/infer/sampler.h"
 #include "llmc/train/device_memory.h"
 
 namespace llmc {
@@ -102,11 +103,11 @@ void run_generate(RunConfig& run) {
     Comm comm(device, run.group);
     run.fit_memory(measure_memory(comm, o).available);
 
-    const Model model = run.architecture.open(comm, run);
+    Replica replica = open_replica(comm, run);
     std::optional<AtomicFile> logits_file;
     if (!o.logits.empty()) logits_file.emplace(o.logits);
     const auto next_logits = [&](const std::vector<int32_t>& tokens, int64_t past) {
-        std::vector<float> logits = model.next_logits(tokens, past);
+        std::vector<float> logits = replica.next_logits(tokens, past);
         if (find_non_finite({reinterpret_cast<std::byte*>(logits.data()), DType::FP32, int64_t(logits.size())}) >= 0)
             fail("the logits are NaN or infinite: this model has diverged; use an earlier one");
         if (logits_file) logits_file->file().append(bytes_of(logits));

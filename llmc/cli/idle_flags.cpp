@@ -22,8 +22,8 @@ void refuse_saving_without_folder(const Options& o) {
 // A restart repeats the run's first command, so -e itself is no mistake. The context and the vocabulary may have
 // followed the data.
 void refuse_other_model(const RunConfig& run) {
-    if (!run.options.model || !is_descriptor(*run.options.model, run.architecture.sizes)) return;
-    const ModelShape asked = parse_descriptor(*run.options.model, run.architecture.sizes), &has = run.layout.shape();
+    if (!run.options.model || !is_descriptor(*run.options.model, run.story.sizes)) return;
+    const ModelShape asked = parse_descriptor(*run.options.model, run.story.sizes), &has = run.layout.shape();
     if (asked.layers == has.layers && asked.channels == has.channels && asked.heads == has.heads) return;
     fail_usage("-e {} is not the checkpoint's model, which is {}; leave -e out to go on with that, or start a new run",
                *run.options.model, has.descriptor());

@@ -25,7 +25,7 @@ void describe_traits(const ModelFile& model) {
     if (traits.exact_gelu) row("activation", "the exact GELU");
 }
 
-void describe_state(const StateFile& state, LayoutOf layout_of) {
+void describe_state(const StateFile& state, const LayoutOf& layout_of) {
     const RunRecord& record = state.record;
     describe_shape(layout_of(state.shape));
     row("step", std::to_string(record.step));
@@ -45,7 +45,7 @@ void describe_state(const StateFile& state, LayoutOf layout_of) {
 
 const char* verdict(bool has_checksums) { return has_checksums ? "checksums match" : "finite; there are no checksums"; }
 
-void inspect_model(const std::string& path, LayoutOf layout_of) {
+void inspect_model(const std::string& path, const LayoutOf& layout_of) {
     const ModelFile model = open_checked_model(path, layout_of);
     row("kind", fmt::format("model, {}", name_of(model.weights.dtype)));
     describe_shape(model.layout);
@@ -61,7 +61,7 @@ void inspect_model(const std::string& path, LayoutOf layout_of) {
     row("content", verdict(!model.weights.checksums.empty()));
 }
 
-void inspect_state(File file, LayoutOf layout_of) {
+void inspect_state(File file, const LayoutOf& layout_of) {
     row("kind", "training state");
     const std::string path = file.path();
     const auto read_with_model = [&] {
@@ -76,7 +76,7 @@ void inspect_state(File file, LayoutOf layout_of) {
     row("content", verdict(!state.from_llmc));
 }
 
-void inspect_step(const RunStep& found, LayoutOf layout_of) {
+void inspect_step(const RunStep& found, const LayoutOf& layout_of) {
     if (!exists(found.folder.done_path(found.step)))
         return inspect_model(found.folder.model_path(found.step), layout_of);
     const Checkpoint checkpoint(found.folder, found.step, layout_of);
@@ -117,7 +117,7 @@ void inspect_tokenizer(const std::string& path) {
     row("end of text", std::to_string(tokenizer.end_of_text()));
 }
 
-void inspect_folder(const RunFolder& folder, LayoutOf layout_of) {
+void inspect_folder(const RunFolder& folder, const LayoutOf& layout_of) {
     const RunFolder::Contents contents = folder.contents();
     if (contents.complete.empty() && contents.models.empty()) {
         fail("the folder '{}' holds no checkpoint; name a run's folder, or a file", folder.path());
@@ -165,7 +165,7 @@ void inspect_folder(const RunFolder& folder, LayoutOf layout_of) {
 
 }  // namespace
 
-void run_inspect(const std::string& path, LayoutOf layout_of) {
+void run_inspect(const std::string& path, const LayoutOf& layout_of) {
     if (const auto found = find_step(path)) return inspect_step(*found, layout_of);
     if (is_folder(path)) return inspect_folder(RunFolder(path), layout_of);
     File file = File::open_to_read(path);

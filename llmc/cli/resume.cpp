@@ -75,11 +75,13 @@ void open_after_root(const std::function<void()>& open) {
 }
 
 std::optional<Checkpoint> open_on_every_rank(ProcessGroup& group, const RunFolder& folder, int64_t step,
-                                             LayoutOf layout_of, std::string& damage) {
+                                             const LayoutOf& layout_of, std::string& damage) {
     std::optional<Checkpoint> checkpoint;
     try {
         if (group.is_root()) checkpoint.emplace(folder, step, layout_of);
     } catch (const NewerFormat&) {
+        throw;
+    } catch (const OtherModel&) {
         throw;
     } catch (const Error& error) {
         damage = error.what();
@@ -104,7 +106,7 @@ void require_damage_seen_by_root(ProcessGroup& group, const Checkpoint& checkpoi
 }
 
 // --from. The parent is only read, and is not locked, so it may still be training.
-void branch(const CommandLine& line, const Architecture& architecture, const Placement& placement, RunFolder* folder,
+void branch(const CommandLine& line, const Story& story, const Placement& placement, RunFolder* folder,
             const std::function<void(const Attempt&)>& work) {
     const Options& flags = line.options;
     const std::optional<RunStep> parent = find_step(flags.from, /*needs_state=*/true);
@@ -115,11 +117,11 @@ void branch(const CommandLine& line, const Architecture& architecture, const Pla
     const int64_t step = std::stol(placement.group.broadcast(std::to_string(parent->step)));
     std::string damage;
     std::optional<Checkpoint> checkpoint =
-        open_on_every_rank(placement.group, parent->folder, step, architecture.layout, damage);
+        open_on_every_rank(placement.group, parent->folder, step, story.layouts(), damage);
     if (!checkpoint) fail("--from '{}': {}", flags.from, damage);
     notice("starting from step {} of '{}'{}", step, parent->folder.path(), flags.model ? "; -e is not used" : "");
     const CommandLine settings = settings_to_go_on_with(line, checkpoint->state.record);
-    RunConfig run(settings.options, architecture, placement, &*checkpoint);
+    RunConfig run(settings.options, story, placement, &*checkpoint);
     run.parent = parent->folder.path();
     if (!placement.group.is_root()) open_after_root([&] { checkpoint->finish_opening(parent->folder, run.sharding); });
     work({settings, run, folder, {}});
@@ -127,7 +129,7 @@ void branch(const CommandLine& line, const Architecture& architecture, const Pla
 
 }  // namespace
 
-void start_or_resume(const CommandLine& line, const Architecture& architecture, const Placement& placement,
+void start_or_resume(const CommandLine& line, const Story& story, const Placement& placement,
                      const std::function<void(const Attempt&)>& work) {
     const Options& flags = line.options;
     if (flags.resume && flags.output.empty()) fail_usage("-y 1 needs -o DIR, the folder of the run to go on with");
@@ -154,15 +156,14 @@ void start_or_resume(const CommandLine& line, const Architecture& architecture, 
         };
         for (auto step = contents.complete.rbegin(); step != contents.complete.rend(); ++step) {
             std::string damage;
-            std::optional<Checkpoint> checkpoint =
-                open_on_every_rank(group, *folder, *step, architecture.layout, damage);
+            std::optional<Checkpoint> checkpoint = open_on_every_rank(group, *folder, *step, story.layouts(), damage);
             if (!checkpoint) {
                 pass_over(*step, damage);
                 continue;
             }
             notice("resuming from step {} of '{}'{}", *step, flags.output, flags.model ? "; -e is not used" : "");
             const CommandLine resumed = settings_to_go_on_with(line, checkpoint->state.record);
-            RunConfig run(resumed.options, architecture, placement, &*checkpoint);
+            RunConfig run(resumed.options, story, placement, &*checkpoint);
             if (!group.is_root()) open_after_root([&] { checkpoint->finish_opening(*folder, run.sharding); });
             Attempt attempt{resumed, run, &*folder, damaged};
             std::copy_if(contents.unmarked.begin(), contents.unmarked.end(), std::back_inserter(attempt.damaged),
@@ -176,12 +177,12 @@ void start_or_resume(const CommandLine& line, const Architecture& architecture, 
         }
         require_nothing_to_lose(*folder, contents);
     }
-    if (!flags.from.empty()) return branch(line, architecture, placement, folder ? &*folder : nullptr, work);
+    if (!flags.from.empty()) return branch(line, story, placement, folder ? &*folder : nullptr, work);
     if (flags.resume && !flags.model && !exists(kDefaultModel)) {
         fail("-y 1: '{}' holds no checkpoint; check the folder's name, or give -e and -i to start a run there",
              flags.output);
     }
-    RunConfig run(flags, architecture, placement);
+    RunConfig run(flags, story, placement);
     work({line, run, folder ? &*folder : nullptr, {}});
 }
 

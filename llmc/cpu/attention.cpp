@@ -10,8 +10,8 @@ constexpr int64_t kBand = 64;
 
 // Where one head of one sequence lies.
 struct Head {
-    int64_t T, D, C;
-    int64_t y, q, k, v;        // offsets: y in the (N, C) tensors, the others in the (N, 3C) ones
+    int64_t T, D, C, stride;   // the last two are the widths of y and of qkv
+    int64_t y, q, k, v;        // offsets: the first in y, the others in qkv
     const int32_t* positions;  // null if the sequence is one document
     float* lses;
     int64_t lse_stride;
@@ -21,10 +21,11 @@ struct Head {
         : T(s.T),
           D(s.D),
           C(s.H * s.D),
+          stride(s.qkv_width()),
           y(index / s.H * T * C + index % s.H * D),
-          q(index / s.H * T * 3 * C + index % s.H * D),
-          k(q + C),
-          v(k + C),
+          q(index / s.H * T * stride + index % s.H * D),
+          k(index / s.H * T * stride + C + index % s.H / (s.H / s.K) * D),
+          v(k + s.K * D),
           positions(a.documents ? a.documents.positions + index / s.H * T : nullptr),
           lses(a.lse.data + (positions ? index / s.H * T * s.H + index % s.H : index * T)),
           lse_stride(positions ? s.H : 1),
@@ -45,7 +46,7 @@ struct Head {
 template <class T>
 const T* gather(const floatX* from, const Head& h, Scratch& scratch) {
     T* rows = scratch.get<T>(h.T * h.D);
-    for (int64_t t = 0; t < h.T; t++) convert(array_of(rows + t * h.D, h.D), array_of(from + t * 3 * h.C, h.D));
+    for (int64_t t = 0; t < h.T; t++) convert(array_of(rows + t * h.D, h.D), array_of(from + t * h.stride, h.D));
     return rows;
 }
 
@@ -85,7 +86,7 @@ LLMC_VECTORIZED void softmax_backward_row(floatX* __restrict p, floatX* __restri
 // The probabilities and the values stay in FP32, so that y is rounded only once.
 void head_forward(floatX* y, const floatX* qkv, const Head& h) {
     thread_local Scratch scratch[3];
-    const Matrix q(qkv + h.q, 3 * h.C), keys_t(gather<floatX>(qkv + h.k, h, scratch[0]), h.D, true);
+    const Matrix q(qkv + h.q, h.stride), keys_t(gather<floatX>(qkv + h.k, h, scratch[0]), h.D, true);
     const Matrix v(gather<float>(qkv + h.v, h, scratch[1]), h.D);
     float *out = scratch[2].get(kBand * (h.D + h.T)), *p = out + kBand * h.D;
     for (int64_t first = 0; first < h.T; first += kBand) {
@@ -98,17 +99,24 @@ void head_forward(floatX* y, const floatX* qkv, const Head& h) {
     }
 }
 
-void head_backward(floatX* dqkv, const floatX* dy, const floatX* qkv, const Head& h) {
-    const int64_t T = h.T, D = h.D, stride = 3 * h.C;
+// The query heads that read one key head add to its gradients in turn.
+void group_backward(floatX* dqkv, const floatX* dy, const AttentionActivations& a, const AttentionShape& s,
+                    int64_t group) {
+    const floatX* qkv = a.qkv.data;
+    const int64_t T = s.T, D = s.D, stride = s.qkv_width(), heads = s.H / s.K;
+    const Head lead(a, s, group * heads);
     thread_local Scratch scratch[4];
-    const floatX *k = gather<floatX>(qkv + h.k, h, scratch[0]), *v = gather<floatX>(qkv + h.v, h, scratch[1]);
+    const floatX *k = gather<floatX>(qkv + lead.k, lead, scratch[0]),
+                 *v = gather<floatX>(qkv + lead.v, lead, scratch[1]);
     float *dq = scratch[2].get(kBand * D + 2 * T * (D + kBand)), *dk = dq + kBand * D, *dv = dk + T * D;
     float *scores = dv + T * D, *dp = scores + kBand * T;
     floatX *p = scratch[3].get<floatX>(2 * kBand * T), *ds = p + kBand * T;
     // The last band goes first, and overwrites dk and dv for its keys. The other bands add to them.
     const int64_t last = (T - 1) / kBand * kBand;
-    for (float* sums : {dk, dv}) std::fill_n(sums, h.first_key(last) * D, 0.F);
-    for (int64_t first = last; first >= 0; first -= kBand) {
+    for (float* sums : {dk, dv}) std::fill_n(sums, lead.first_key(last) * D, 0.F);
+    for (int64_t turn = 0, bands = last / kBand + 1; turn < heads * bands; turn++) {
+        const Head h(a, s, group * heads + turn / bands);
+        const int64_t first = last - turn % bands * kBand;
         const int64_t rows = std::min(kBand, T - first), key = h.first_key(first), keys = first + rows - key;
         const Matrix q(qkv + h.q + first * stride, stride), dout(dy + h.y + first * h.C, h.C);
         gemm(scores, keys, {q, {k + key * D, D, true}, rows, keys, D});
@@ -116,34 +124,34 @@ void head_backward(floatX* dqkv, const floatX* dy, const floatX* qkv, const Head
         for (int64_t t = first, at = 0; t < first + rows; t++, at += keys)
             softmax_backward_row(p + at, ds + at, scores + at, dp + at, h.scale, h.lse(t), h.visible(t, key), keys);
         gemm(dq, D, {{ds, keys}, {k + key * D, D}, rows, D, keys});
-        gemm(dk + key * D, D, {{ds, keys, true}, q, keys, D, rows, first < last});
-        gemm(dv + key * D, D, {{p, keys, true}, dout, keys, D, rows, first < last});
+        gemm(dk + key * D, D, {{ds, keys, true}, q, keys, D, rows, turn > 0});
+        gemm(dv + key * D, D, {{p, keys, true}, dout, keys, D, rows, turn > 0});
         scatter(dqkv + h.q + first * stride, stride, dq, rows, D);
     }
-    scatter(dqkv + h.k, stride, dk, T, D);
-    scatter(dqkv + h.v, stride, dv, T, D);
+    scatter(dqkv + lead.k, stride, dk, T, D);
+    scatter(dqkv + lead.v, stride, dv, T, D);
 }
 
 // One new token is too little work for a library's packing to pay.
-LLMC_VECTORIZED void head_from_cache(floatX* y, const floatX* qkv, const Head& h, int64_t past) {
-    const int64_t stride = 3 * h.C;
-    const floatX *q = qkv + h.q, *first = qkv - past * stride;
+LLMC_VECTORIZED void head_from_cache(floatX* y, const floatX* q, In<2> cached, const Head& h, int64_t past) {
+    const int64_t stride = cached.shape[1];
+    const floatX *keys = cached.data + h.k % h.stride - h.C, *values = keys + stride / 2;
     thread_local Scratch scratch;
     float *out = scratch.get(h.D + round_up(past + 1, kChunk)), *p = out + h.D;
     for (int64_t t = 0; t <= past; t++) {
-        const floatX* k = first + t * stride + h.k;
+        const floatX* k = keys + t * stride;
         // The weights have pushed these rows out of the cache, and they lie too far apart for the CPU to fetch ahead.
-        const floatX* later = first + std::min(t + 8, past) * stride;
+        const floatX* later = keys + std::min(t + 8, past) * stride;
         for (int64_t d = 0; d < h.D; d += 64 / int64_t{sizeof(floatX)}) {
-            __builtin_prefetch(later + h.k + d);
-            __builtin_prefetch(first + t * stride + h.v + d);
+            __builtin_prefetch(later + d);
+            __builtin_prefetch(values + t * stride + d);
         }
         p[t] = sum_of(h.D, [&](int64_t d) { return load(q[d]) * load(k[d]); });
     }
     softmax_row(p, h.scale, {0, past + 1}, past + 1);
     std::fill_n(out, h.D, 0.F);
     for (int64_t t = 0; t <= past; t++) {
-        const floatX* v = first + t * stride + h.v;
+        const floatX* v = values + t * stride;
         for (int64_t d = 0; d < h.D; d++) out[d] += p[t] * load(v[d]);
     }
     store_row(y + h.y, out, h.D);
@@ -153,19 +161,23 @@ LLMC_VECTORIZED void head_from_cache(floatX* y, const floatX* qkv, const Head& h
 
 void Ops::attention(const AttentionActivations& a) {
     const auto s = AttentionShape::of(a);
-    floatX* cached = a.position ? a.cache.slice(*a.position, 1).data : nullptr;
-    if (cached) std::copy_n(a.qkv.data, a.qkv.size(), cached);
+    const auto cached = [&](int64_t b) {
+        return Out<2>{a.cache.slice(b, 1).data, {a.cache.shape[1], a.cache.shape[2]}};
+    };
+    for (int64_t n = 0; a.cache.data && n < s.B * s.T; n++) {
+        const Out<2> row = cached(n / s.T).slice(a.positions ? a.positions[n] : n % s.T, 1);
+        std::copy_n(a.qkv.slice(n, 1).data + s.H * s.D, row.size(), row.data);
+    }
     parallel_for(s.B * s.H, [&](int64_t index) {
-        if (cached) return head_from_cache(a.y.data, cached, Head(a, s, index), *a.position);
-        head_forward(a.y.data, a.qkv.data, Head(a, s, index));
+        const Head h(a, s, index);
+        if (!a.positions) return head_forward(a.y.data, a.qkv.data, h);
+        head_from_cache(a.y.data, a.qkv.data + h.q, cached(index / s.H), h, a.positions[index / s.H]);
     });
 }
 
-void Ops::attention_backward(OperandOut dqkv, const Grad<1>& dbias, In<2> dy, const AttentionActivations& a,
-                             Out<2> /*spare*/) {
+void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a, Out<2> /*spare*/) {
     const auto s = AttentionShape::of(a);
-    parallel_for(s.B * s.H, [&](int64_t index) { head_backward(dqkv.data, dy.data, a.qkv.data, Head(a, s, index)); });
-    add_column_sums(dbias, dqkv);
+    parallel_for(s.B * s.K, [&](int64_t group) { group_backward(dqkv.data, dy.data, a, s, group); });
 }
 
 }  // namespace llmc

@@ -14,6 +14,7 @@ void add_by_row(const Grad<2>& table, In<2> dx, const int32_t* row_of) {
     std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return row_of[a] < row_of[b]; });
     for_each_row(N, C, [&](int64_t i) {
         const int32_t row = row_of[order[i]];
+        if (row < 0) return;
         if (i > 0 && row_of[order[i - 1]] == row) return;  // the first of the equal ones does the work
         thread_local Scratch scratch;
         float* sum = scratch.get(C);
@@ -28,7 +29,9 @@ void add_by_row(const Grad<2>& table, In<2> dx, const int32_t* row_of) {
 void Ops::embed(Out<2> x, Tensor<const int32_t, 2> tokens, In<2> wte, In<2> wpe, const int32_t* positions) {
     const int64_t T = tokens.shape[1], C = x.shape[1];
     for_each_row(tokens.size(), C, [&](int64_t n) {
-        store_sum(x.data + n * C, wte.data + tokens.data[n] * C, wpe.data + (positions ? positions[n] : n % T) * C, C);
+        const floatX* token = wte.data + tokens.data[n] * C;
+        if (wpe.data) store_sum(x.data + n * C, token, wpe.data + (positions ? positions[n] : n % T) * C, C);
+        if (!wpe.data) std::copy_n(token, C, x.data + n * C);
     });
 }
 
@@ -42,10 +45,11 @@ void Ops::gather_rows(Out<2> y, In<2> x, const std::vector<int32_t>& host_rows) 
 
 void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Tensor<const int32_t, 2> host_tokens,
                          const int32_t* host_positions) {
+    add_by_row(dwte, dx, host_tokens.data);
+    if (!dwpe.data) return;
     const int64_t T = host_tokens.shape[1], C = dx.shape[1];
     std::vector<int32_t> positions(host_tokens.size());
     for (int64_t n = 0; n < host_tokens.size(); n++) positions[n] = host_positions ? host_positions[n] : int32_t(n % T);
-    add_by_row(dwte, dx, host_tokens.data);
     add_by_row(dwpe, dx, positions.data());
     // A sum that begins here does so also at the positions that no document reaches.
     std::vector<float> zeros(C);

@@ -1,11 +1,8 @@
+#include "llmc/base/convert.h"
 #include "llmc/cpu/kernel.h"
 
 namespace llmc {
 namespace {
-
-struct Sigmoid {
-    LLMC_INLINE float operator()(float x) const { return 1 / (1 + exp_approx(-x)); }
-};
 
 template <bool Exact>
 LLMC_INLINE void activate(floatX* y, const floatX* x, int64_t count) {
@@ -31,6 +28,15 @@ void Ops::gelu(OperandOut y, In<2> x) {
     parallel_ranges(x.size(), kTaskElements, [&](int64_t begin, int64_t end) {
         gelu_row(y.data + begin, x.data + begin, end - begin, state_->exact_gelu);
     });
+}
+
+void Ops::gelu_backward(OperandOut d, const Grad<1>& dbias, In<2> x) {
+    parallel_ranges(x.size(), kTaskElements, [&](int64_t begin, int64_t end) {
+        float dy[kTaskElements];
+        convert(array_of(dy, end - begin), array_of(d.data + begin, end - begin));
+        gelu_backward_row(d.data + begin, dy, x.data + begin, end - begin, state_->exact_gelu);
+    });
+    add_bias_gradient(dbias, d);
 }
 
 }  // namespace llmc

@@ -125,10 +125,12 @@ void add_to_gradient(const Grad<Rank>& total, int64_t first, float* values, int6
 }
 
 // Sums over rows into gradients of one width. add(sums, n) adds row n's terms to `sums`, which holds a partial sum for
-// each of the totals, one after the other.
-void add_over_rows(std::initializer_list<Grad<1>> totals, int64_t rows,
+// each of the totals, one after the other. That of an absent total is dropped.
+void add_over_rows(std::initializer_list<Grad<1>> totals, std::array<int64_t, 2> rows_and_width,
                    const std::function<void(float* sums, int64_t n)>& add);
 
-void add_column_sums(const Grad<1>& total, In<2> values);
+struct Sigmoid {
+    LLMC_INLINE float operator()(float x) const { return 1 / (1 + exp_approx(-x)); }
+};
 
 }  // namespace llmc

@@ -31,7 +31,7 @@ LLMC_VECTORIZED void multiply_one_row(float* y, const float* x, const floatX* w,
 }
 
 // `activated` is null, or takes GELU(y).
-void forward(Out<2> y, In<2> x, const Linear<In>& w, floatX* activated = nullptr, bool exact_gelu = false) {
+void forward(Out<2> y, In<2> x, const LinearWeights& w, floatX* activated = nullptr, bool exact_gelu = false) {
     const int64_t N = x.shape[0], I = x.shape[1], O = y.shape[1];
     const auto finish = [&](float* sums, int64_t offset, int64_t column, int64_t count) {
         if (w.bias.data) add_row(sums, w.bias.data + column, count);
@@ -63,24 +63,24 @@ void backward(Out<2> dx, const Grad<2>& dw, In<2> dy, In<2> x, In<2> w, const Fi
 
 }  // namespace
 
-void Ops::linear(Out<2> y, OperandIn x, const Linear<In>& w) { forward(y, x, w); }
+void Ops::linear(Out<2> y, OperandIn x, const LinearWeights& w) { forward(y, x, w); }
 
-void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const Linear<In>& w) {
+void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const LinearWeights& w) {
     forward(pre, x, w, y.data, state_->exact_gelu);
 }
 
-void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, In<2> w) {
+void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, OperandIn w) {
     backward(dx, dw, dy, x, w, [&](float* sums, int64_t offset, int64_t /*column*/, int64_t count) {
         store_row(dx.data + offset, sums, count);
     });
 }
 
 void Ops::gelu_linear_backward(OperandOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, OperandIn dy, OperandIn x,
-                               In<2> pre, In<2> w) {
+                               In<2> pre, OperandIn w) {
     backward(dpre, dw, dy, x, w, [&](float* sums, int64_t offset, int64_t /*column*/, int64_t count) {
         gelu_backward_row(dpre.data + offset, sums, pre.data + offset, count, state_->exact_gelu);
     });
-    add_column_sums(dpre_bias, dpre);
+    add_bias_gradient(dpre_bias, dpre);
 }
 
 }  // namespace llmc

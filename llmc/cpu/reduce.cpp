@@ -1,5 +1,4 @@
 #include <numeric>
-#include <utility>
 #include <vector>
 
 #include "llmc/base/convert.h"
@@ -14,10 +13,10 @@ LLMC_VECTORIZED float sum_of_squares(const float* values, int64_t count) {
 
 }  // namespace
 
-void add_over_rows(std::initializer_list<Grad<1>> totals, int64_t rows,
+void add_over_rows(std::initializer_list<Grad<1>> totals, std::array<int64_t, 2> rows_and_width,
                    const std::function<void(float* sums, int64_t n)>& add) {
     constexpr int64_t kMostStripes = 64, kFewestRows = 32;
-    const int64_t width = totals.begin()->shape[0], size = width * int64_t(totals.size());
+    const int64_t rows = rows_and_width[0], width = rows_and_width[1], size = width * int64_t(totals.size());
     const int64_t stripe = std::max(ceil_div(rows, kMostStripes), kFewestRows);
     thread_local Scratch scratch;
     float* sums = scratch.get(ceil_div(rows, stripe) * size);
@@ -27,13 +26,16 @@ void add_over_rows(std::initializer_list<Grad<1>> totals, int64_t rows,
         for (int64_t n = begin; n < end; n++) add(partial, n);
     });
     for (int64_t i = 1; i * stripe < rows; i++) add_array(sums, array_of(sums + i * size, size));
-    for (const Grad<1>& total : totals) add_to_gradient(total, 0, std::exchange(sums, sums + width), width);
+    for (const Grad<1>& total : totals) {
+        if (total.data) add_to_gradient(total, 0, sums, width);
+        sums += width;
+    }
 }
 
-void add_column_sums(const Grad<1>& total, In<2> values) {
-    const int64_t width = values.shape[1];
-    add_over_rows({total}, values.shape[0],
-                  [&](float* sums, int64_t n) { add_row(sums, values.data + n * width, width); });
+void Ops::add_bias_gradient(const Grad<1>& dbias, OperandOut dy) {
+    const int64_t width = dy.shape[1];
+    if (dbias.data)
+        add_over_rows({dbias}, dy.shape, [&](float* sums, int64_t n) { add_row(sums, dy.data + n * width, width); });
 }
 
 void Ops::add_gradient(const Grad<1>& sum, const Array& values) {

@@ -20,19 +20,19 @@ CudnnAttention::Pass pass_of(const AttentionActivations& a, bool backward) {
     while (bound < a.documents.longest) bound *= 2;
     bound = std::min(bound, shape.T);
     while (count < CudnnAttention::kMostDocuments && count * bound < 4 * shape.B * shape.T) count *= 2;
-    return {count, bound, shape.H, shape.D, backward, true};
+    return {count, bound, shape.H, shape.D, backward, true, shape.K};
 }
 
 // Fills the table with `entries` documents, from document `first` on.
 __global__ void document_table_kernel(CudnnAttention::DocumentTable* table, Documents documents, int64_t first,
-                                      int64_t entries, int64_t H, int64_t D) {
+                                      int64_t entries, int64_t H, int64_t K, int64_t D) {
     const int64_t i = thread_in_grid();
     if (i > entries) return;
     const auto start_of = [&](int64_t document) {
         return documents.starts[document < documents.count ? document : documents.count];
     };
     const int32_t start = start_of(first + i);
-    table->in_qkv[i] = start * H * D * 3;
+    table->in_qkv[i] = start * (H + 2 * K) * D;
     table->in_y[i] = start * H * D;
     table->in_lse[i] = start * H;
     table->lengths[i] = start_of(first + i + 1) - start;
@@ -45,7 +45,7 @@ void run_cudnn(Ops::State& s, const CudnnAttention::Pass& pass, const Documents&
     const int64_t each = s.cudnn().plan(pass, s.cudnn_workspace_bytes(pass.backward));
     for (int64_t first = 0; first < documents.count; first += each) {
         launch(s.stream, document_table_kernel, grid_for(each + 1), tensors.documents, documents, first, each, pass.H,
-               pass.D);
+               pass.K, pass.D);
         s.cudnn().run(pass, tensors, workspace);
     }
 }
@@ -81,9 +81,10 @@ void run_attention(Ops::State& s, const CudnnAttention::Pass& pass, const Candid
 }  // namespace
 
 bool uses_cudnn(Ops::State& s, const CudnnAttention::Pass& pass) {
-    const bool planned_ahead = s.config.trains && AttentionShape{pass.B, pass.T, pass.H, pass.D} == s.config.attention;
+    const bool planned_ahead =
+        s.config.trains && AttentionShape{pass.B, pass.T, pass.H, pass.D, pass.K} == s.config.attention;
     if (!s.loading_cudnn.valid() || (!planned_ahead && pass.B * pass.T < kFewestTokensToPlanFor)) return false;
-    if (pass.backward && !uses_cudnn(s, {pass.B, pass.T, pass.H, pass.D, false, pass.packed})) return false;
+    if (pass.backward && !uses_cudnn(s, {pass.B, pass.T, pass.H, pass.D, false, pass.packed, pass.K})) return false;
     try {
         if (s.cudnn_serves.emplace(pass, true).second) s.cudnn().plan(pass, s.cudnn_workspace_bytes(pass.backward));
     } catch (const std::exception& refusal) {
@@ -94,7 +95,8 @@ bool uses_cudnn(Ops::State& s, const CudnnAttention::Pass& pass) {
 
 void Ops::attention(const AttentionActivations& a) {
     State& s = *state_;
-    if (a.position) return cached_attention(s, a);
+    if (a.positions) return cached_attention(s, a);
+    if (a.cache.data) cache_prompt(s, a);
     const auto shape = AttentionShape::of(a);
     const CudnnAttention::Pass pass = pass_of(a, false);
     const auto run = [&](int on_cudnn) {
@@ -105,8 +107,7 @@ void Ops::attention(const AttentionActivations& a) {
     if (a.y.amax) s.fp8.write_input(a.y, {}, false);
 }
 
-void Ops::attention_backward(OperandOut dqkv, const Grad<1>& dbias, In<2> dy, const AttentionActivations& a,
-                             Out<2> spare) {
+void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a, Out<2> spare) {
     State& s = *state_;
     const auto shape = AttentionShape::of(a);
     const CudnnAttention::Pass pass = pass_of(a, true);
@@ -116,7 +117,6 @@ void Ops::attention_backward(OperandOut dqkv, const Grad<1>& dbias, In<2> dy, co
                   cudnn_uses_spare(s.config) ? spare.data : s.scratch<void>());
     };
     run_attention(s, pass, {2, run, {as_array(dqkv)}, nullptr, kBackwardTolerance});
-    add_column_sums(s, dbias, dqkv);
 }
 
 }  // namespace llmc

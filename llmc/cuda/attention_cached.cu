@@ -1,5 +1,6 @@
-// Attention for one new token over a cache of earlier ones. A block for each head would leave most of the card idle,
-// so several blocks share a head's keys, each with a softmax of its own, and a second kernel merges those.
+// Attention for one new token of each sequence, over a cache of earlier ones. A block for each head would leave most of
+// the card idle, so several blocks share a head's keys, each with a softmax of its own, and a second kernel merges
+// those.
 #include "llmc/cuda/state.cuh"
 
 namespace llmc {
@@ -14,24 +15,33 @@ struct alignas(16) PartialSoftmax {
     float largest, sum;
 };
 
-__global__ void cached_attention_kernel(PartialSoftmax* partials, floatX* cache, const floatX* qkv,
-                                        const int32_t* position, int splits, int64_t C, int D) {
+// A thread copies one pack of a prompt's keys and values.
+__global__ void cache_prompt_kernel(floatX* cache, const floatX* qkv, AttentionShape s) {
+    const int64_t index = thread_in_grid() * kPack, width = 2 * s.K * s.D;
+    if (index < s.T * width)
+        store(cache + index, load(qkv + index / width * s.qkv_width() + s.H * s.D + index % width));
+}
+
+__global__ void cached_attention_kernel(PartialSoftmax* partials, floatX* caches, const floatX* rows,
+                                        const int32_t* positions, int splits, int64_t window, AttentionShape s) {
     __shared__ Pack weighted[kKeyGroups][kKeyLanes];
-    const int group = thread_in_block() / kKeyLanes, lane = thread_in_block() % kKeyLanes;
-    const int split = int(block_in_grid()) % splits, last = *position;
-    const int column = int(block_in_grid()) / splits * D + lane * kPack;
-    const bool has_columns = lane * kPack < D;
-    const Pack q = has_columns ? load(qkv + column) : Pack{};
+    const int group = thread_in_block() / kKeyLanes, lane = thread_in_block() % kKeyLanes, D = int(s.D);
+    const int64_t sequence = block_in_grid() / splits / s.H, head = block_in_grid() / splits % s.H;
+    const int split = int(block_in_grid() % splits), last = positions[sequence];
+    const int64_t values_after = s.K * D, column = head / (s.H / s.K) * D + int64_t{lane} * kPack;
+    const floatX* qkv = rows + sequence * s.qkv_width();
+    const bool has_columns = lane * kPack < D, fills_cache = head % (s.H / s.K) == 0;
+    const Pack q = has_columns ? load(qkv + head * D + lane * kPack) : Pack{};
 
     Pack out{};
     float largest = Max::kIdentity, sum = 0;
     for (int first = split * kKeyGroups; first <= last; first += splits * kKeyGroups) {
         const int t = first + group;
-        floatX* cached = cache + t * 3 * C + column;
-        const floatX* row = t == last ? qkv + column : cached;
+        floatX* cached = caches + (sequence * window + t) * 2 * values_after + column;
+        const floatX* key = t == last ? qkv + s.H * D + column : cached;
         Pack k{}, v{};
-        if (has_columns && t <= last) k = load(row + C), v = load(row + 2 * C);
-        if (has_columns && t == last) store(cached, q), store(cached + C, k), store(cached + 2 * C, v);
+        if (has_columns && t <= last) k = load(key), v = load(key + values_after);
+        if (has_columns && t == last && fills_cache) store(cached, k), store(cached + values_after, v);
         float score = 0;
         for (int i = 0; i < kPack; i++) score += q[i] * k[i];
         score = warp_reduce<Sum, kKeyLanes>(score) * rsqrtf(float(D));
@@ -68,13 +78,20 @@ __global__ void merge_softmaxes_kernel(floatX* y, const PartialSoftmax* partials
 
 }  // namespace
 
+void cache_prompt(const Ops::State& s, const AttentionActivations& a) {
+    const auto shape = AttentionShape::of(a);
+    launch(s.stream, cache_prompt_kernel, grid_for(shape.T * a.cache.shape[2] / kPack), a.cache.data, a.qkv.data,
+           shape);
+}
+
 void cached_attention(const Ops::State& s, const AttentionActivations& a) {
     const auto shape = AttentionShape::of(a);
+    // The splits decide the order of the sums, so they do not follow the number of sequences.
     const int splits = std::clamp(2 * s.multiprocessors / int(shape.H), 1, kWarp), D = int(shape.D);
     auto* partials = s.scratch<PartialSoftmax>();
-    launch(s.stream, cached_attention_kernel, {shape.H * splits}, partials, a.cache.data, a.qkv.data, a.position,
-           splits, shape.H * D, D);
-    launch(s.stream, merge_softmaxes_kernel, {shape.H, D / kPack * kWarp}, a.y.data, partials, splits, D);
+    launch(s.stream, cached_attention_kernel, {shape.B * shape.H * splits}, partials, a.cache.data, a.qkv.data,
+           a.positions, splits, a.cache.shape[1], shape);
+    launch(s.stream, merge_softmaxes_kernel, {shape.B * shape.H, D / kPack * kWarp}, a.y.data, partials, splits, D);
 }
 
 }  // namespace llmc

@@ -61,9 +61,9 @@ std::shared_ptr<Graph> describe_graph(Pass s) {
             return tensor.set_stride({s.H * s.T, s.packed ? 1 : s.T, s.packed ? s.H : 1, 1});
         }
         const bool like_y = uid == Y || uid == DY;
-        const int64_t row = (like_y ? 1 : 3) * s.H * s.D;
+        const int64_t row = (like_y ? s.H : s.H + 2 * s.K) * s.D, heads = like_y || uid == Q || uid == DQ ? s.H : s.K;
         tensor.set_ragged_offset(like_y ? y_offsets : qkv_offsets);
-        return tensor.set_dim({s.B, s.H, s.T, s.D}).set_stride({s.T * row, s.D, row, 1});
+        return tensor.set_dim({s.B, heads, s.T, s.D}).set_stride({s.T * row, s.D, row, 1});
     };
     const auto input = [&](Uid uid) {
         Tensor_attributes tensor;
@@ -87,9 +87,10 @@ std::shared_ptr<Graph> describe_graph(Pass s) {
 }
 
 // The deterministic backward pass keeps a BF16 score matrix a head, or an FP32 dQ, and two floats a row.
+// With grouped heads, it also keeps dK and dV for every query head, in BF16.
 int64_t workspace_estimate(Pass s) {
     const int64_t T = (s.T + 127) / 128 * 128;
-    return s.B * s.H * T * (std::max(2 * T, 4 * s.D) + 8) + 16 * kMiB;
+    return s.B * s.H * T * (std::max(2 * T, 4 * s.D) + 8 + (s.K < s.H ? 4 * s.D : 0)) + 16 * kMiB;
 }
 
 int64_t next_smaller_divisor(int64_t B, int64_t rows) {
@@ -137,7 +138,7 @@ public:
         const char* refusal = "cuDNN needs more workspace for one sequence than the memory plan holds";
         for (int64_t rows = pass.backward ? rows_within(pass, workspace_bytes) : pass.B; rows > 0;
              rows = next_smaller_divisor(pass.B, rows)) {
-            const auto graph = describe_graph({rows, pass.T, pass.H, pass.D, pass.backward, pass.packed});
+            const auto graph = describe_graph({rows, pass.T, pass.H, pass.D, pass.backward, pass.packed, pass.K});
             graph->set_device_properties(described_gpu_);
             check(graph->build(handle_.get(), {fe::HeurMode_t::A}), "cuDNN has no plan");
             // A misaligned access cannot be recovered from. Each part of the batch has its own start in lse.
@@ -156,17 +157,19 @@ public:
     void run(Pass pass, const Tensors& t, void* workspace) override {
         const Plan& plan = plans_.at(pass);
         for (int64_t b = 0; b < (pass.packed ? 1 : pass.B); b += plan.rows) {
-            const auto at = [&](const void* tensor, int64_t parts, int64_t index) -> void* {
-                return static_cast<uint16_t*>(const_cast<void*>(tensor)) +
-                       (b * pass.T * parts + index) * pass.H * pass.D;
+            const int64_t H = pass.H, all = H + 2 * pass.K, values = H + pass.K;
+            const auto at = [&](const void* tensor, int64_t heads, int64_t first_head) -> void* {
+                return static_cast<uint16_t*>(const_cast<void*>(tensor)) + (b * pass.T * heads + first_head) * pass.D;
             };
             // The frontend adds short-lived pointers of its own to the map, so each call needs a new one.
             std::unordered_map<int64_t, void*> pointers{
-                {Q, at(t.qkv, 3, 0)}, {K, at(t.qkv, 3, 1)}, {V, at(t.qkv, 3, 2)}, {Y, at(t.y, 1, 0)}};
-            pointers[Lse] = t.lse + b * pass.H * pass.T;
+                {Q, at(t.qkv, all, 0)}, {K, at(t.qkv, all, H)}, {V, at(t.qkv, all, values)}, {Y, at(t.y, H, 0)}};
+            pointers[Lse] = t.lse + b * H * pass.T;
             if (pass.backward) {
-                pointers.insert(
-                    {{DY, at(t.dy, 1, 0)}, {DQ, at(t.dqkv, 3, 0)}, {DK, at(t.dqkv, 3, 1)}, {DV, at(t.dqkv, 3, 2)}});
+                pointers.insert({{DY, at(t.dy, H, 0)},
+                                 {DQ, at(t.dqkv, all, 0)},
+                                 {DK, at(t.dqkv, all, H)},
+                                 {DV, at(t.dqkv, all, values)}});
             }
             if (pass.packed) {
                 pointers.insert({{QkvOffsets, t.documents->in_qkv},

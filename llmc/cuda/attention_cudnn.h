@@ -22,10 +22,11 @@ public:
         int64_t B, T, H, D;
         bool backward;
         bool packed = false;  // B documents of at most T tokens, wherever they lie
+        int64_t K = H;        // key heads
 
         bool operator<(const Pass& other) const {
-            return std::tie(B, T, H, D, backward, packed) <
-                   std::tie(other.B, other.T, other.H, other.D, other.backward, other.packed);
+            return std::tie(B, T, H, D, backward, packed, K) <
+                   std::tie(other.B, other.T, other.H, other.D, other.backward, other.packed, other.K);
         }
     };
 

@@ -22,24 +22,32 @@ enum Part { Q, K, V };
 
 // The head and the rows that this block owns.
 struct Block {
-    int T, H, D;
-    int64_t head;  // b * H + h
+    int T, H, D, key_heads;
+    int64_t head;  // b * H + h; a block that owns keys goes through the query heads that read them
     int first;
     float scale;
     const int32_t* positions;  // of the whole batch; null if each sequence is one document
 
     // Blocks with the most work start first: late queries, early keys.
     __device__ __forceinline__ Block(const AttentionShape& s, const int32_t* positions, bool owns_queries)
-        : T(int(s.T)), H(int(s.H)), D(int(s.D)), head(0), first(0), scale(1 / sqrtf(float(s.D))), positions(positions) {
+        : T(int(s.T)),
+          H(int(s.H)),
+          D(int(s.D)),
+          key_heads(int(s.K)),
+          head(0),
+          first(0),
+          scale(1 / sqrtf(float(s.D))),
+          positions(positions) {
         const int64_t tiles = ceil_div(T, kOwnRows), tile = block_in_grid() % tiles;
-        head = block_in_grid() / tiles;
+        head = block_in_grid() / tiles * (owns_queries ? 1 : H / key_heads);
         first = int(owns_queries ? tiles - 1 - tile : tile) * kOwnRows;
     }
 
     template <class E>
     __device__ __forceinline__ HeadMatrix<E> in_qkv(E* qkv, Part part) const {
-        const int64_t C = int64_t{H} * D;
-        return {qkv + head / H * T * 3 * C + part * C + head % H * D, 3 * C, T, D};
+        const int h = int(head % H), column = part == Q ? h : H + (part == V ? key_heads : 0) + h / (H / key_heads);
+        const int64_t width = int64_t{H + 2 * key_heads} * D;
+        return {qkv + head / H * T * width + column * D, width, T, D};
     }
 
     template <class E>
@@ -157,13 +165,17 @@ __global__ void __launch_bounds__(kTileThreads, Width <= 96 ? 3 : 2)
     key_value_gradient_kernel(floatX* dqkv, const float* deltas, const floatX* dy, const float* lses, const floatX* qkv,
                               AttentionShape shape, const int32_t* positions) {
     auto& tiles = shared_memory<SharedTiles<Width, 2>>();
-    const Block block(shape, positions, false);
+    Block block(shape, positions, false);
     load_tile(tiles.own[0], block.in_qkv(qkv, K), block.first);
     load_tile(tiles.own[1], block.in_qkv(qkv, V), block.first);
 
     Rows<Width> dk{}, dv{};
-    for (int first_query = block.first; first_query < block.T; first_query += kStreamed<Width>) {
-        if (block.start(first_query) >= block.first + kOwnRows) break;
+    for (int first_query = block.first;; first_query += kStreamed<Width>) {
+        if (first_query >= block.T || block.start(first_query) >= block.first + kOwnRows) {
+            if ((block.head + 1) % (block.H / block.key_heads) == 0) break;
+            block.head++;
+            first_query = block.first;
+        }
         stream_in(tiles.streamed, block.in_qkv(qkv, Q), block.in_y(dy), first_query);
         auto p = dot_rows(tiles.own[0], tiles.streamed[0]);
         auto ds = dot_rows(tiles.own[1], tiles.streamed[1]);
@@ -194,8 +206,8 @@ void with_width(int64_t D, Run run) {
     run(std::integral_constant<int, 128>());
 }
 
-Grid tile_grid(const AttentionShape& s, size_t shared_bytes) {
-    return {s.B * s.H * ceil_div(s.T, kOwnRows), kTileThreads, shared_bytes};
+Grid tile_grid(const AttentionShape& s, int64_t heads, size_t shared_bytes) {
+    return {s.B * heads * ceil_div(s.T, kOwnRows), kTileThreads, shared_bytes};
 }
 
 }  // namespace
@@ -203,8 +215,8 @@ Grid tile_grid(const AttentionShape& s, size_t shared_bytes) {
 void own_attention(const Ops::State& s, const AttentionActivations& a, const AttentionShape& shape) {
     with_width(shape.D, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
-        launch(s.stream, forward_kernel<kWidth>, tile_grid(shape, sizeof(SharedTiles<kWidth, 1>)), a.y.data, a.lse.data,
-               a.qkv.data, shape, a.documents.positions);
+        launch(s.stream, forward_kernel<kWidth>, tile_grid(shape, shape.H, sizeof(SharedTiles<kWidth, 1>)), a.y.data,
+               a.lse.data, a.qkv.data, shape, a.documents.positions);
     });
 }
 
@@ -212,12 +224,12 @@ void own_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const At
                             const AttentionShape& shape) {
     with_width(shape.D, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
-        const Grid grid = tile_grid(shape, sizeof(SharedTiles<kWidth, 2>));
+        const auto grid = [&](int64_t heads) { return tile_grid(shape, heads, sizeof(SharedTiles<kWidth, 2>)); };
         auto* deltas = s.scratch<float>();
-        launch(s.stream, query_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.y.data, a.lse.data,
+        launch(s.stream, query_gradient_kernel<kWidth>, grid(shape.H), dqkv.data, deltas, dy.data, a.y.data, a.lse.data,
                a.qkv.data, shape, a.documents.positions);
-        launch(s.stream, key_value_gradient_kernel<kWidth>, grid, dqkv.data, deltas, dy.data, a.lse.data, a.qkv.data,
-               shape, a.documents.positions);
+        launch(s.stream, key_value_gradient_kernel<kWidth>, grid(shape.K), dqkv.data, deltas, dy.data, a.lse.data,
+               a.qkv.data, shape, a.documents.positions);
     });
 }
 

@@ -55,7 +55,7 @@ void require_own_gpu(Device& device, ProcessGroup& group) {
 struct Comm::State {
     Device& device;
     ProcessGroup& group;
-    Stream stream;
+    OwnedStream stream;
     Event computed = make_event(), before_latest = make_event(), latest = make_event();
     std::shared_future<Owned<ncclComm_t, ncclCommAbort>> starting{};
 
@@ -102,7 +102,7 @@ Comm::Comm(Device& device, ProcessGroup& group) : device_(device), group_(group)
     cudaStream_t stream = nullptr;
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "create a stream");
     check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
-    state_.reset(new State{device, group, Stream(stream)});
+    state_.reset(new State{device, group, OwnedStream(stream)});
     state_->starting = std::async(std::launch::async, [&device, &group, id] {
         bind_thread(device);
         ncclComm_t comm = nullptr;

@@ -100,7 +100,7 @@ struct Device::State {
     int index;
     cudaDeviceProp gpu = describe_gpu(index);
     std::string name = gpu.name;
-    Stream stream;
+    OwnedStream stream;
     HostMemory ring = allocate_host(kUploadSlots * kUploadSlotBytes, "the upload ring");
     std::array<Event, kUploadSlots> slot_sent;
     int next_slot = 0;
@@ -254,7 +254,7 @@ void Device::wait_for(const StreamEvent& event) { event.state().hold_up(compute_
 
 struct CopyStream::State {
     Device& device;
-    Stream stream;
+    OwnedStream stream;
 
     // A CopyStream may pass from one thread to another.
     cudaStream_t bound_stream() const {

@@ -15,7 +15,8 @@ __global__ void embed_kernel(floatX* x, const int32_t* tokens, const floatX* wte
     if (n >= N) return;
     const int64_t position = positions ? positions[n] : n % T;
     Pack sum = load(wte + tokens[n] * C + c);
-    store(x + index, sum += load(wpe + position * C + c));
+    if (wpe) sum += load(wpe + position * C + c);
+    store(x + index, sum);
 }
 
 __global__ void gather_kernel(floatX* y, const floatX* x, const int32_t* rows, int64_t N, int64_t C) {
@@ -61,15 +62,19 @@ TokenGroups upload_groups(const Ops::State& s, Tensor<const int32_t, 2> host_tok
                           bool keeps_empty) {
     const int64_t N = host_tokens.size();
     std::vector<int32_t> next(vocabulary + 1), tokens, starts, packed(N);
-    for (int64_t n = 0; n < N; n++) next[host_tokens.data[n] + 1]++;
+    for (int64_t n = 0; n < N; n++) {
+        if (host_tokens.data[n] >= 0) next[host_tokens.data[n] + 1]++;
+    }
     std::partial_sum(next.begin(), next.end(), next.begin());
     for (int32_t token = 0; token < vocabulary; token++) {
         if (next[token] == next[token + 1] && !keeps_empty) continue;
         tokens.push_back(token);
         starts.push_back(next[token]);
     }
-    starts.push_back(int32_t(N));
-    for (int32_t n = 0; n < N; n++) packed[next[host_tokens.data[n]]++] = n;
+    starts.push_back(next[vocabulary]);
+    for (int32_t n = 0; n < N; n++) {
+        if (host_tokens.data[n] >= 0) packed[next[host_tokens.data[n]]++] = n;
+    }
 
     packed.insert(packed.end(), tokens.begin(), tokens.end());
     packed.insert(packed.end(), starts.begin(), starts.end());
@@ -96,12 +101,13 @@ void Ops::embed_backward(const Grad<2>& dwte, const Grad<2>& dwpe, In<2> dx, Ten
                          const int32_t* host_positions) {
     const int64_t B = host_tokens.shape[0], T = host_tokens.shape[1], C = dx.shape[1];
     const auto add_by_group = [&](const Grad<2>& table, const TokenGroups& groups) {
+        if (groups.count == 0) return;
         launch(state_->stream, token_gradient_kernel, grid_for(groups.count * ceil_div(C, kColumnsPerWarp) * kWarp),
                GradSink(table), dx.data, groups, C);
     };
-    if (host_positions) {
+    if (dwpe.data && host_positions) {
         add_by_group(dwpe, upload_groups(*state_, {host_positions, {B, T}}, T, /*keeps_empty=*/true));
-    } else {
+    } else if (dwpe.data) {
         launch(state_->stream, position_gradient_kernel, grid_for(T * C / kPack), GradSink(dwpe), dx.data, B, T * C);
     }
     add_by_group(dwte, upload_groups(*state_, host_tokens, dwte.shape[0], /*keeps_empty=*/false));

@@ -199,10 +199,10 @@ void Fp8Operands::quantize(const Quantized& to, OperandIn values, float* guess) 
            to, values.data, values.amax, guess, tiles);
 }
 
-int64_t Fp8Operands::write(const Quantized& to, OperandOut values, In<2> pre, float* partial_sums, const void* layer) {
+int64_t Fp8Operands::write(const Quantized& to, OperandOut values, In<2> pre, float* partial_sums) {
     const auto forward = writing_kernel<__NV_E4M3>(pre.data != nullptr, exact_gelu_);
     const auto backward = writing_kernel<__NV_E5M2>(pre.data != nullptr, exact_gelu_);
-    float* guess = memory_.guesses + 2 * (mix64(reinterpret_cast<uintptr_t>(layer)) % kGuesses);
+    float* guess = memory_.guesses + 2 * (mix64(values.site) % kGuesses);
     const Tiles tiles = tiles_of(values, multiprocessors_);
     launch(stream_, to.type == CUDA_R_8F_E4M3 ? forward : backward, tiles.grid(), to, values.data, reset_amax(values),
            partial_sums, guess, pre.data, tiles);
@@ -219,13 +219,13 @@ Quantized Fp8Operands::gradient_copy(int64_t size) const {
 }
 
 void Fp8Operands::write_input(OperandOut y, In<2> pre, bool transposed) {
-    write(input_copy(transposed), y, pre, nullptr, pre.data ? pre.data : y.data);
+    write(input_copy(transposed), y, pre, nullptr);
     written_input_ = y.data;
     written_transposed_ = transposed;
 }
 
-int64_t Fp8Operands::write_gradient(OperandOut dy, In<2> pre, float* partial_sums, const void* layer) {
-    const int64_t rows = write(gradient_copy(dy.size()), dy, pre, partial_sums, layer);
+int64_t Fp8Operands::write_gradient(OperandOut dy, In<2> pre, float* partial_sums) {
+    const int64_t rows = write(gradient_copy(dy.size()), dy, pre, partial_sums);
     written_gradient_ = dy.data;
     return rows;
 }
@@ -242,21 +242,21 @@ Quantized Fp8Operands::gradient(OperandIn dy) {
 }
 
 // A matrix's amax is measured at its first use after an update. If its copies are kept, both are made then too.
-Quantized Fp8Operands::weight(In<2> w, bool transposed) {
-    if (weights_.count(w.data) == 0) {
+Quantized Fp8Operands::weight(OperandIn w, bool transposed) {
+    if (weights_.count(w.site) == 0) {
         float* amax = memory_.scales + (kFirstWeightScale + 2 * int64_t(weights_.size())) * kScaleStride;
         uint8_t* plain = memory_.weights + kept_bytes_;
         Quantized copy{plain, keeps_weights_ ? plain + w.size() : plain, amax + kScaleStride, CUDA_R_8F_E4M3};
-        weights_.emplace(w.data, KnownWeight{amax, copy});
+        weights_.emplace(w.site, KnownWeight{amax, copy});
         if (keeps_weights_) kept_bytes_ += 2 * w.size();
         if (!keeps_weights_) (transposed ? copy.plain : copy.transposed) = nullptr;
-        write(copy, {Out<2>{const_cast<floatX*>(w.data), w.shape}, amax}, {}, nullptr, w.data);
+        write(copy, {Out<2>{const_cast<floatX*>(w.data), w.shape}, amax, ~w.site}, {}, nullptr);
         return copy;
     }
-    auto [amax, copy] = weights_.at(w.data);
+    auto [amax, copy] = weights_.at(w.site);
     if (keeps_weights_) return copy;
     (transposed ? copy.plain : copy.transposed) = nullptr;
-    quantize(copy, {w, amax});
+    quantize(copy, {In<2>(w), amax});
     return copy;
 }
 

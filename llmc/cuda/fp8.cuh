@@ -23,15 +23,14 @@ public:
     // Each result lasts until the next call for an operand of its kind.
     Quantized input(OperandIn x, bool transposed);
     Quantized gradient(OperandIn dy);
-    Quantized weight(In<2> w, bool transposed);
+    Quantized weight(OperandIn w, bool transposed);
 
     // These two record the amax, and in the same pass write the copy that input() or gradient() will be asked for.
     // y = GELU(pre); without `pre`, y holds its values already.
     void write_input(OperandOut y, In<2> pre, bool transposed);
 
     // dy *= GELU'(pre), if there is a `pre`. Also writes rows that add up to dy's column sums, and returns how many.
-    // `layer` is any address that tells this call from those of other layers.
-    int64_t write_gradient(OperandOut dy, In<2> pre, float* partial_sums, const void* layer);
+    int64_t write_gradient(OperandOut dy, In<2> pre, float* partial_sums);
 
     // Precedes any other kernel that writes an operand and records its amax. Returns that amax, which may be null.
     float* reset_amax(OperandOut values);
@@ -47,7 +46,7 @@ private:
 
     Quantized input_copy(bool transposed) const;
     Quantized gradient_copy(int64_t size) const;
-    int64_t write(const Quantized& to, OperandOut values, In<2> pre, float* partial_sums, const void* layer);
+    int64_t write(const Quantized& to, OperandOut values, In<2> pre, float* partial_sums);
     void quantize(const Quantized& to, OperandIn values, float* guess = nullptr) const;
 
     cudaStream_t stream_;
@@ -64,7 +63,7 @@ private:
         float* amax;
         Quantized copy;
     };
-    std::map<const floatX*, KnownWeight> weights_;
+    std::map<int64_t, KnownWeight> weights_;  // by site
     int64_t kept_bytes_ = 0;
 };
 

@@ -41,14 +41,14 @@ void gelu_forward(Ops::State& s, OperandOut y, In<2> x, bool for_backward) {
 // On its own, the GELU is usually a recomputation, which the backward product reads next.
 void Ops::gelu(OperandOut y, In<2> x) { gelu_forward(*state_, y, x, true); }
 
-void gelu_backward(Ops::State& s, OperandOut grad, const Grad<1>& column_sums, In<2> x) {
+void Ops::gelu_backward(OperandOut d, const Grad<1>& dbias, In<2> x) {
+    State& s = *state_;
     float* partials = s.scratch<float>();
-    if (grad.amax)
-        return add_partial_rows(s, {column_sums}, partials, s.fp8.write_gradient(grad, x, partials, column_sums.data));
+    if (d.amax) return add_partial_rows(s, {dbias}, partials, s.fp8.write_gradient(d, x, partials));
     const int64_t stripes = s.stripes(x), stride = stripes * x.shape[1];
     const auto kernel = s.config.exact_gelu ? gelu_backward_kernel<true> : gelu_backward_kernel<false>;
-    launch(s.stream, kernel, grid_for(stride / kPack), grad.data, partials, x.data, x.size(), stride);
-    add_partial_rows(s, {column_sums}, partials, stripes);
+    launch(s.stream, kernel, grid_for(stride / kPack), d.data, partials, x.data, x.size(), stride);
+    add_partial_rows(s, {dbias}, partials, stripes);
 }
 
 }  // namespace llmc

@@ -212,6 +212,8 @@ public:
     explicit GradSink(const Grad<Rank>& grad)
         : data_(grad.data), dtype_(grad.dtype), key_(grad.key), first_index_(grad.first_index), begins_(grad.begins) {}
 
+    __device__ __forceinline__ bool is_absent() const { return data_ == nullptr; }
+
     __device__ __forceinline__ void add(int64_t index, const Pack& values) const {
         if (dtype_ == DType::FP32) {
             add_to(static_cast<float*>(data_), index, values);

@@ -21,7 +21,7 @@ __device__ __forceinline__ void fetch_row(Packed<floatX> (&packs)[Slices], const
 template <int Slices, bool Drops>
 __global__ void __launch_bounds__(kMostThreads)
     layernorm_kernel(floatX* y, float* amax, float* stats, floatX* sum, const floatX* x, const floatX* branch,
-                     const floatX* gain, const floatX* bias, Dropout dropout, int64_t N, int C) {
+                     NormWeights w, Dropout dropout, int64_t N, int C) {
     Amax seen;
 #pragma unroll 1
     for (int64_t n = block_in_grid(); n < N; n += blocks_in_grid()) {
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kMostThreads)
             if (branch && column_of(s) < C) values[s] = store(sum + row + column_of(s), values[s]);
             for (int i = 0; i < kPack; i++) total += values[s][i];
         }
-        const float mean = block_reduce<Sum>(total) / float(C);
+        const float mean = w.centers ? block_reduce<Sum>(total) / float(C) : 0;
 
         float squares = 0;
 #pragma unroll
@@ -47,13 +47,13 @@ __global__ void __launch_bounds__(kMostThreads)
             if (column_of(s) >= C) continue;
             for (int i = 0; i < kPack; i++) squares += (values[s][i] - mean) * (values[s][i] - mean);
         }
-        const float rstd = rsqrtf(block_reduce<Sum>(squares) / float(C) + kNormEpsilon);
+        const float rstd = rsqrtf(block_reduce<Sum>(squares) / float(C) + w.epsilon);
 
 #pragma unroll
         for (int s = 0; s < Slices; s++) {
             const int c = column_of(s);
             if (c >= C) continue;
-            const Pack g = load(gain + c), b = load(bias + c);
+            const Pack g = load(w.gain.data + c), b = w.bias.data ? load(w.bias.data + c) : Pack{};
             for (int i = 0; i < kPack; i++) values[s][i] = (values[s][i] - mean) * rstd * g[i] + b[i];
             seen.see(store(y + row + c, values[s]));
         }
@@ -70,7 +70,7 @@ LLMC_HOST_DEVICE constexpr int backward_blocks(int slices) { return slices == 1 
 template <int Slices>
 __global__ void __launch_bounds__(kMostThreads, backward_blocks(Slices))
     layernorm_backward_kernel(floatX* dx, float* amax, float* partials, bool adds, const floatX* dy, const floatX* x,
-                              const float* stats, const floatX* gain, int64_t N, int C) {
+                              const float* stats, const floatX* gain, bool centers, int64_t N, int C) {
     // The widest rows have too few registers. Their sums stay in `partials`, and they load a value where they use it.
     constexpr bool kSumsInRegisters = Slices <= 2;
     Pack column_sums[3][Slices] = {};
@@ -121,6 +121,7 @@ __global__ void __launch_bounds__(kMostThreads, backward_blocks(Slices))
             add_to_sum(0, s, dgain);
         }
         block_reduce<Sum>(sums);
+        if (!centers) sums[0] = 0;
         const float per_column = rstd / float(C);
 #pragma unroll
         for (int s = 0; s < Slices; s++) {
@@ -144,52 +145,53 @@ void with_row_shape(int64_t C, Run run) {
     with(std::integral_constant<int, 4>());
 }
 
-void normalize(Ops::State& s, const NormActivations& a, const floatX* x, const floatX* branch, const Norm<In>& w,
+void normalize(Ops::State& s, const NormActivations& a, const floatX* x, const floatX* branch, const NormWeights& w,
                const Dropout& dropout) {
     const int64_t N = a.x.shape[0], C = a.x.shape[1];
     with_row_shape(C, [&](auto slices, int threads) {
         const int64_t blocks = a.y.amax ? std::min(N, 2 * s.multiprocessors * kThreadsPerMultiprocessor / threads) : N;
         constexpr int kSlices = decltype(slices)::value;
         launch(s.stream, dropout.is_on() ? layernorm_kernel<kSlices, true> : layernorm_kernel<kSlices, false>,
-               {blocks, threads}, a.y.data, s.fp8.reset_amax(a.y), a.stats.data, a.x.data, x, branch, w.gain.data,
-               w.bias.data, dropout, N, int(C));
+               {blocks, threads}, a.y.data, s.fp8.reset_amax(a.y), a.stats.data, a.x.data, x, branch, w, dropout, N,
+               int(C));
     });
 }
 
 // Returns how many rows of each partial sum it has left in the scratch. That number fixes the order of the sums, so it
 // follows from the shape and the card alone.
 int64_t normalize_backward(Ops::State& s, OperandOut dx, bool adds, In<2> dy, const NormActivations& a,
-                           const Norm<In>& w) {
+                           const NormWeights& w) {
     const int64_t N = dx.shape[0], C = dx.shape[1];
     int64_t blocks = 0;
     with_row_shape(C, [&](auto slices, int threads) {
         const int64_t resident = backward_blocks(slices()) * kMostThreads / threads;
         blocks = s.partial_rows(std::min(N, resident * s.multiprocessors), 3 * C);
         launch(s.stream, layernorm_backward_kernel<decltype(slices)::value>, {blocks, threads}, dx.data,
-               s.fp8.reset_amax(dx), s.scratch<float>(), adds, dy.data, a.x.data, a.stats.data, w.gain.data, N, int(C));
+               s.fp8.reset_amax(dx), s.scratch<float>(), adds, dy.data, a.x.data, a.stats.data, w.gain.data, w.centers,
+               N, int(C));
     });
     return blocks;
 }
 
 }  // namespace
 
-void Ops::layernorm(const NormActivations& a, const Norm<In>& w) { normalize(*state_, a, a.x.data, nullptr, w, {}); }
+void Ops::layernorm(const NormActivations& a, const NormWeights& w) { normalize(*state_, a, a.x.data, nullptr, w, {}); }
 
-void Ops::add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, const Norm<In>& w,
+void Ops::add_layernorm(const NormActivations& a, In<2> residual, In<2> branch, const NormWeights& w,
                         const Dropout& dropout) {
     normalize(*state_, a, residual.data, branch.data, w, dropout);
 }
 
-void Ops::layernorm_backward(OperandOut dx, const Norm<Grad>& dw, In<2> dy, const NormActivations& a,
-                             const Norm<In>& w) {
+void Ops::layernorm_backward(OperandOut dx, const NormGradients& dw, In<2> dy, const NormActivations& a,
+                             const NormWeights& w) {
     const int64_t rows = normalize_backward(*state_, dx, false, dy, a, w);
     add_partial_rows(*state_, {dw.gain, dw.bias}, state_->scratch<float>(), rows);
 }
 
-void Ops::branch_layernorm_backward(OperandOut dx, const Grad<1>& dbranch_bias, const Norm<Grad>& dw, In<2> dy,
-                                    const NormActivations& a, const Norm<In>& w, const Dropout& dropout) {
+void Ops::branch_layernorm_backward(OperandOut dx, const Grad<1>& dbranch_bias, const NormGradients& dw, In<2> dy,
+                                    const NormActivations& a, const NormWeights& w, const Dropout& dropout) {
     // The norm's kernel has no registers left for the hashing.
-    if (dropout.is_on()) add_dropped_column_sums(*state_, dbranch_bias, dx, dropout);
+    if (dropout.is_on() && dbranch_bias.data) add_dropped_column_sums(*state_, dbranch_bias, dx, dropout);
     const int64_t rows = normalize_backward(*state_, dx, true, dy, a, w);
     if (dropout.is_on()) return add_partial_rows(*state_, {dw.gain, dw.bias}, state_->scratch<float>(), rows);
     add_partial_rows(*state_, {dw.gain, dw.bias, dbranch_bias}, state_->scratch<float>(), rows);

@@ -12,7 +12,7 @@ namespace {
 Factor as_a(const uint8_t* data, const Quantized& q) { return {data, true, q.type, q.scale}; }
 Factor as_b(const uint8_t* data, const Quantized& q) { return {data, false, q.type, q.scale}; }
 
-Gemm forward_product(Ops::State& s, Out<2> y, OperandIn x, const Linear<In>& w) {
+Gemm forward_product(Ops::State& s, Out<2> y, OperandIn x, const LinearWeights& w) {
     Gemm gemm{y.shape[1], y.shape[0], x.shape[1], {w.weight.data, true}, {x.data}, y.data};
     gemm.bias = w.bias.data;
     if (gemm.bias) gemm.epilogue = CUBLASLT_EPILOGUE_BIAS;
@@ -28,7 +28,7 @@ struct BackwardProducts {
     Gemm dw, dx;
 };
 
-BackwardProducts backward_products(Ops::State& s, Out<2> dx, OperandIn dy, OperandIn x, In<2> w) {
+BackwardProducts backward_products(Ops::State& s, Out<2> dx, OperandIn dy, OperandIn x, OperandIn w) {
     const int64_t N = x.shape[0], I = x.shape[1], O = dy.shape[1];
     BackwardProducts products{{I, O, N, {x.data}, {dy.data, true}, nullptr}, {I, N, O, {w.data}, {dy.data}, dx.data}};
     if (!x.amax) return products;
@@ -77,9 +77,11 @@ void run_with_gelu(Ops::State& s, const Gemm& fused, int level, const Candidates
 
 }  // namespace
 
-void Ops::linear(Out<2> y, OperandIn x, const Linear<In>& w) { state_->blas().run(forward_product(*state_, y, x, w)); }
+void Ops::linear(Out<2> y, OperandIn x, const LinearWeights& w) {
+    state_->blas().run(forward_product(*state_, y, x, w));
+}
 
-void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const Linear<In>& w) {
+void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const LinearWeights& w) {
     const Gemm plain = forward_product(*state_, pre, x, w);
     Gemm fused = plain;
     fused.c = fused.d = y.data;
@@ -94,7 +96,7 @@ void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const Linear<In>& w
 
 // The two products are independent. On two streams, each can use the multiprocessors that the other's last blocks
 // leave idle. The streams join before this op ends, so no other op needs to know.
-void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, In<2> w) {
+void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, OperandIn w) {
     State& s = *state_;
     const BackwardProducts products = backward_products(s, dx, dy, x, w);
     tune_weight_gradient(s, dw, products.dw);
@@ -113,7 +115,7 @@ void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn 
 
 // Here dpre may be x, so dw comes first, on the same stream.
 void Ops::gelu_linear_backward(OperandOut dpre, const Grad<1>& dpre_bias, const Grad<2>& dw, OperandIn dy, OperandIn x,
-                               In<2> pre, In<2> w) {
+                               In<2> pre, OperandIn w) {
     State& s = *state_;
     const BackwardProducts products = backward_products(s, dpre, dy, x, w);
     tune_weight_gradient(s, dw, products.dw);
@@ -123,7 +125,7 @@ void Ops::gelu_linear_backward(OperandOut dpre, const Grad<1>& dpre_bias, const 
     fused.aux = const_cast<floatX*>(pre.data);
     const auto run = [&](int fuse) {
         s.blas().run(fuse ? fused : products.dx);
-        fuse ? add_column_sums(s, dpre_bias, dpre) : gelu_backward(s, dpre, dpre_bias, pre);
+        fuse ? add_bias_gradient(dpre_bias, dpre) : gelu_backward(dpre, dpre_bias, pre);
     };
     run_with_gelu(s, fused, 2, {2, run, {as_array(dpre)}});
 }

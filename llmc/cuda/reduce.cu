@@ -23,6 +23,7 @@ __global__ void add_partial_rows_kernel(GradSink sink, GradSink second, GradSink
     const int64_t total = block_in_grid() * kPack / width, column = block_in_grid() * kPack % width;
     if (total == 1) sink = second;
     if (total == 2) sink = third;
+    if (sink.is_absent()) return;
     Pack sum{};
     for_each_pack<4>(
         thread_in_block() * width, rows * width, kWarp * width, [&](int64_t /*at*/, const Pack& pack) { sum += pack; },
@@ -62,6 +63,7 @@ __global__ void add_sum_kernel(double* total, const float* values, int64_t count
 }  // namespace
 
 void add_partial_rows(const Ops::State& s, std::initializer_list<Grad<1>> totals, const float* partials, int64_t rows) {
+    if (!totals.begin()->data) return;
     GradSink sinks[3];
     std::transform(totals.begin(), totals.end(), sinks, [](const Grad<1>& total) { return GradSink(total); });
     const int64_t width = totals.begin()->shape[0];
@@ -69,13 +71,14 @@ void add_partial_rows(const Ops::State& s, std::initializer_list<Grad<1>> totals
            sinks[2], partials, rows, width);
 }
 
-void add_column_sums(Ops::State& s, const Grad<1>& total, OperandOut values) {
+void Ops::add_bias_gradient(const Grad<1>& dbias, OperandOut dy) {
+    State& s = *state_;
     float* partials = s.scratch<float>();
-    if (values.amax)
-        return add_partial_rows(s, {total}, partials, s.fp8.write_gradient(values, {}, partials, total.data));
-    const int64_t stripes = s.stripes(values), stride = stripes * values.shape[1];
-    launch(s.stream, column_stripes_kernel, grid_for(stride / kPack), partials, values.data, values.size(), stride);
-    add_partial_rows(s, {total}, partials, stripes);
+    if (dy.amax) return add_partial_rows(s, {dbias}, partials, s.fp8.write_gradient(dy, {}, partials));
+    if (!dbias.data) return;
+    const int64_t stripes = s.stripes(dy), stride = stripes * dy.shape[1];
+    launch(s.stream, column_stripes_kernel, grid_for(stride / kPack), partials, dy.data, dy.size(), stride);
+    add_partial_rows(s, {dbias}, partials, stripes);
 }
 
 void add_to_gradient(cudaStream_t stream, GradSink sum, const Array& values) {

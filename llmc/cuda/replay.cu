@@ -48,7 +48,7 @@ Recording record(Ops::State& s, Out<2> result, const std::function<void()>& work
 }  // namespace
 
 void Ops::replay(Out<2> result, const std::function<void()>& work) {
-    const auto [entry, is_new] = state_->recordings.try_emplace(result.data);
+    const auto [entry, is_new] = state_->recordings.try_emplace({result.data, result.shape[0]});
     if (is_new) entry->second = record(*state_, result, work);
     entry->second ? launch_graph(state_->stream, entry->second) : work();
 }

@@ -27,13 +27,13 @@ struct Destroyer {
 template <class Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
 
-using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 
-inline Stream make_stream() {
+inline OwnedStream make_stream() {
     cudaStream_t stream = nullptr;
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
-    return Stream(stream);
+    return OwnedStream(stream);
 }
 
 inline Event make_event(unsigned flags = cudaEventDisableTiming) {

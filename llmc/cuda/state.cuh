@@ -37,14 +37,15 @@ struct Ops::State {
     Device& device;
     OpsConfig config;
     cudaStream_t stream;
-    Stream second_stream = make_stream();
+    OwnedStream second_stream = make_stream();
     Event stream_event = make_event();  // orders the two streams
     int multiprocessors;
     DeviceBuffer blas_memory, scratch_memory;
     DeviceBuffer document_table{device, sizeof(CudnnAttention::DocumentTable), "the table of packed documents"};
     Tuner tuner;
     Fp8Operands fp8;
-    std::map<const floatX*, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> recordings;  // null where one has failed
+    // By the result and its rows; null where one has failed.
+    std::map<std::pair<const floatX*, int64_t>, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> recordings;
     std::map<CudnnAttention::Pass, bool> cudnn_serves;
     std::set<std::string> cudnn_refusals;
     std::shared_future<std::unique_ptr<Blas>> loading_blas;
@@ -53,25 +54,23 @@ struct Ops::State {
 
 // Steps that more than one op takes.
 void add_to_gradient(cudaStream_t stream, GradSink sum, const Array& values);
-void add_column_sums(Ops::State& s, const Grad<1>& total, OperandOut values);  // records their amax too
 void add_dropped_column_sums(Ops::State& s, const Grad<1>& total, In<2> values, const Dropout& dropout);
 
 // Each of up to three totals of one width has `rows` rows of partial sums, behind those of the total before it.
+// If the first is absent, all must be.
 void add_partial_rows(const Ops::State& s, std::initializer_list<Grad<1>> totals, const float* partials, int64_t rows);
 
 // y = GELU(x), for a forward or a backward product to read.
 void gelu_forward(Ops::State& s, OperandOut y, In<2> x, bool for_backward);
 
-// grad *= GELU'(x), and column_sums += the sum of its rows.
-void gelu_backward(Ops::State& s, OperandOut grad, const Grad<1>& column_sums, In<2> x);
-
+void cache_prompt(const Ops::State& s, const AttentionActivations& a);
 void cached_attention(const Ops::State& s, const AttentionActivations& a);
 void own_attention(const Ops::State& s, const AttentionActivations& a, const AttentionShape& shape);
 void own_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const AttentionActivations& a,
                             const AttentionShape& shape);
 
 inline CudnnAttention::Pass cudnn_pass(const AttentionShape& s, bool backward) {
-    return {s.B, s.T, s.H, s.D, backward};
+    return {s.B, s.T, s.H, s.D, backward, false, s.K};
 }
 
 // Plans the pass if it is new, and says why if cuDNN refuses it.

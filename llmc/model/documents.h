@@ -5,8 +5,8 @@
 
 namespace llmc {
 
-// The int32 values that the table of a batch of N tokens takes: a position for each, and as many starts and one more.
-constexpr int64_t document_table_size(int64_t N) { return 2 * N + 1; }
+// The int32 values that the table takes for each token: its position, at most one start, and room for the last end.
+constexpr int64_t kDocumentTableWords = 3;
 
 inline Documents upload_documents(Device& device, Span<int32_t> table, const Batch& batch) {
     const int64_t N = batch.B * batch.T;

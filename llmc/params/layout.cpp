@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "llmc/base/error.h"
 #include "llmc/random/normal.h"
@@ -21,10 +22,17 @@ std::string ParameterTensor::name() const {
 }
 
 ParameterLayout::ParameterLayout(const ModelShape& shape, const std::vector<TensorSpec>& table)
-    : shape_(shape), layers_(shape.layers) {
+    : shape_(shape), places_(table.size()), layers_(shape.layers) {
     std::map<std::string_view, std::vector<size_t>> rows_named;
     int64_t offset = 0, draws = 0;
-    for (const TensorSpec& spec : table) {
+    // An untied head then lies beside the embedding, and does not swell the last layers' bucket of gradients.
+    std::vector<size_t> order(table.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::stable_partition(order.begin(), order.end(),
+                          [&](size_t row) { return table[row].shape[1] > 0 && !strchr(table[row].name, '*'); });
+    for (const size_t row : order) {
+        const TensorSpec& spec = table[row];
+        places_[row] = tensors_.size();
         std::vector<size_t>& same_name = rows_named[spec.name];
         const int64_t layer = strchr(spec.name, '*') ? int64_t(same_name.size()) : -1;
         const bool matrix = spec.shape[1] > 0;
@@ -83,6 +91,17 @@ int64_t ParameterLayout::draws_before(int64_t offset) const {
 std::string ParameterLayout::name_at_index(int64_t index) const {
     const ParameterTensor& tensor = tensor_at(pieces_at_indices({index, index + 1})[0].begin);
     return fmt::format("{}[{}]", tensor.name(), index - tensor.first_index);
+}
+
+std::string ParameterLayout::table_text() const {
+    std::string text;
+    for (const size_t i : file_order_) {
+        const ParameterTensor& tensor = tensors_[i];
+        const auto [rows, columns] = tensor.spec.shape;
+        text += fmt::format("{} {} {}{}\n", tensor.name(), tensor.first_index, rows,
+                            columns > 0 ? fmt::format(" {}", columns) : "");
+    }
+    return text;
 }
 
 std::vector<Range> ParameterLayout::pieces(const Range& range) const {

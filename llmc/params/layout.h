@@ -1,12 +1,14 @@
 // Where each parameter lies. All of it follows from the model's table of tensors.
 //
 // An element has two addresses. Its offset is its place on the device, where the tensors lie in the table's order, and
-// so layer by layer. Its index is its place in a file, which has all the layers of one tensor before the next tensor.
-// A Range is of offsets unless its name says otherwise.
+// so layer by layer; only the matrices outside the layers all come first. Its index is its place in a file, which has
+// all the layers of one tensor before the next tensor. A Range is of offsets unless its name says otherwise.
 #pragma once
+#include <functional>
 #include <string>
 #include <vector>
 
+#include "llmc/base/error.h"
 #include "llmc/base/tensor.h"
 #include "llmc/params/shape.h"
 
@@ -60,10 +62,14 @@ public:
     Range all() const { return {0, tensors_.back().padded_end}; }
     Range layer(int64_t layer) const { return layers_[layer]; }
 
+    const ParameterTensor& tensor_of_row(int64_t row) const { return tensors_[places_[row]]; }
     const ParameterTensor& tensor_at(int64_t offset) const;
     int64_t index_of(int64_t offset) const;
     int64_t draws_before(int64_t offset) const;      // that one thread would make on its way to this element
     std::string name_at_index(int64_t index) const;  // "h.3.mlp.c_fc.weight[17]"
+
+    // A line for each tensor, in the order of a file: its name, its first index, and its shape.
+    std::string table_text() const;
 
     // These return pieces: ranges that lie within one tensor's values.
     std::vector<Range> pieces(const Range& range) const;
@@ -73,24 +79,20 @@ public:
 private:
     ModelShape shape_;
     std::vector<ParameterTensor> tensors_;
-    std::vector<size_t> file_order_;
+    std::vector<size_t> file_order_, places_;  // in tensors_: in the order of a file, and of the table
     std::vector<Range> layers_;
     int64_t parameter_count_ = 0, tensor_kinds_ = 0;
 };
 
-// The model's function that fills in its table for a shape.
-using LayoutOf = ParameterLayout (*)(const ModelShape&);
+// The shape is sound, but not one that this program can compute.
+struct OtherModel : Error {
+    using Error::Error;
+};
+
+// Fills in the model's table for a shape, or throws OtherModel.
+using LayoutOf = std::function<ParameterLayout(const ModelShape&)>;
 
 // Cuts at multiples of `size` from the range's start. A remainder too short for fill_normal joins the part before it.
 std::vector<Range> cut(const Range& range, int64_t size);
-
-// Returns a function that, called with each row of the table in turn, points a view at that tensor in `array`.
-inline auto views_into(const ParameterLayout& layout, const Array& array) {
-    return [tensor = layout.tensors().begin(), array](auto& view, const TensorSpec& /*row*/) mutable {
-        view = {reinterpret_cast<decltype(view.data)>(array.at(tensor->values.begin)),
-                tensor->shape<std::tuple_size_v<decltype(view.shape)>>()};
-        ++tensor;
-    };
-}
 
 }  // namespace llmc

@@ -42,9 +42,10 @@ struct RunShape {
 
     int64_t zero_stage = 0;
     bool exact_gelu = false;
+    int64_t sequences = 1;  // in that cache
 
     RunShape with(int64_t new_B, Recompute new_recompute) const {
-        return {new_B, T, new_recompute, state, trains, window, fp8, zero_stage, exact_gelu};
+        return {new_B, T, new_recompute, state, trains, window, fp8, zero_stage, exact_gelu, sequences};
     }
 };
 

@@ -14,6 +14,15 @@ constexpr int64_t ModelShape::*kShapeWords[] = {&ModelShape::context,  &ModelSha
                                                 &ModelShape::channels, &ModelShape::padded_vocabulary};
 constexpr size_t kUntrainedWord = 8, kPromptsWord = 9, kActivationWord = 10;
 
+// A model that is not llm.c's GPT-2 says what it is in a text after its weights: its descriptor, and then its table.
+constexpr size_t kTextBytesWord = 11, kTextChecksumWord = 12;
+std::string text_of(const ParameterLayout& layout) {
+    return layout.shape().is_llmcs() ? "" : layout.shape().descriptor() + "\n" + layout.table_text();
+}
+int32_t checksum_of_text(const std::string& text) {
+    return text.empty() ? 0 : int32_t(Checksum().add(text.data(), int64_t(text.size())).value());
+}
+
 bool has_other_maths(const BinHeader& header) { return header[1] > kOtherMaths; }
 int32_t plain_version(const BinHeader& header) { return header[1] - (has_other_maths(header) ? kOtherMaths : 0); }
 
@@ -22,7 +31,7 @@ std::shared_ptr<File> open_model(const std::string& path) {
     return std::make_shared<File>(File::open_to_read(path));
 }
 
-ModelShape shape_in(const BinHeader& header, const std::string& path) {
+ModelShape shape_in(const BinHeader& header, const std::string& text, const std::string& path) {
     if (plain_version(header) != kFp32Version && plain_version(header) != kBf16Version) {
         fail(
             "'{}' has model format version {}, and only {} or {} (FP32) and {} or {} (BF16) can be read; export it "
@@ -31,9 +40,29 @@ ModelShape shape_in(const BinHeader& header, const std::string& path) {
     }
     ModelShape shape;
     for (size_t i = 0; i < std::size(kShapeWords); i++) shape.*kShapeWords[i] = header[2 + i];
+    if (!text.empty()) shape.read_descriptor(text.substr(0, text.find('\n')));
     if (const auto problem = shape.problem())
         fail("'{}' has an unusable header: {}; copy or download it again", path, *problem);
     return shape;
+}
+
+std::string text_in(const File& file, const BinHeader& header) {
+    constexpr int64_t kLongest = 16 * kMiB;
+    const int64_t bytes = has_other_maths(header) ? header[kTextBytesWord] : 0;
+    std::string text(std::clamp<int64_t>(bytes, 0, std::min(kLongest, file.size())), '\0');
+    file.read_at(file.size() - int64_t(text.size()), text.data(), int64_t(text.size()));
+    if (bytes == 0 || checksum_of_text(text) == header[kTextChecksumWord]) return text;
+    fail("'{}' is truncated or damaged: it does not end with the model's description; copy or download it again",
+         file.path());
+}
+
+ParameterLayout layout_in(const File& file, const BinHeader& header, const LayoutOf& layout_of) try {
+    const std::string text = text_in(file, header);
+    ParameterLayout layout = layout_of(shape_in(header, text, file.path()));
+    if (text == text_of(layout)) return layout;
+    throw OtherModel("its tensors are not those of this program's table; use the trainer that wrote it");
+} catch (const OtherModel& error) {
+    throw OtherModel(fmt::format("'{}' cannot be used: {}", file.path(), error.what()));
 }
 
 ModelTraits traits_in(const BinHeader& header, const ModelShape& shape, const std::string& path) {
@@ -44,19 +73,19 @@ ModelTraits traits_in(const BinHeader& header, const ModelShape& shape, const st
     };
     const int activation = int(has_other_maths(header));
     return {word(kUntrainedWord, 0, shape.context), word(kPromptsWord, 0, 1) == 1,
-            word(kActivationWord, activation, activation) == 1};
+            word(kActivationWord, shape.is_llmcs() ? activation : 0, activation) == 1};
 }
 
 }  // namespace
 
-ModelFile::ModelFile(const std::string& path, LayoutOf layout_of)
+ModelFile::ModelFile(const std::string& path, const LayoutOf& layout_of)
     : weights{open_model(path), kHeaderBytes, {}, {}, {}},
       header(read_header(*weights.file, Magic::Model, kRemedy)),
-      layout(layout_of(shape_in(header, path))),
+      layout(layout_in(*weights.file, header, layout_of)),
       traits(traits_in(header, layout.shape(), path)) {
     weights.dtype = plain_version(header) == kFp32Version ? DType::FP32 : DType::BF16;
     weights.indices = {0, layout.parameter_count()};
-    check_file_size(*weights.file, kHeaderBytes + weights.bytes());
+    check_file_size(*weights.file, kHeaderBytes + weights.bytes() + int64_t(text_of(layout).size()));
 }
 
 uint64_t checksum_of(const BinHeader& header) { return Checksum().add(header.data(), kHeaderBytes).value(); }
@@ -68,11 +97,16 @@ ModelChecksums save_model(const std::string& path, Download& weights, Progress& 
     header[kUntrainedWord] = int32_t(traits.untrained_positions);
     header[kPromptsWord] = int32_t(traits.marks_prompts);
     header[kActivationWord] = int32_t(traits.exact_gelu);
-    if (!traits.is_plain_gpt2()) header[1] += kOtherMaths;
+    const std::string text = text_of(weights.layout());
+    header[kTextBytesWord] = int32_t(text.size());
+    header[kTextChecksumWord] = checksum_of_text(text);
+    if (!traits.is_plain_gpt2() || !text.empty()) header[1] += kOtherMaths;
     AtomicFile output(path);
     output.file().write_at(0, header.data(), kHeaderBytes);
     ModelChecksums checksums{checksum_of(header), store(output.file(), kHeaderBytes, weights,
                                                         {0, weights.layout().parameter_count()}, progress)};
+    output.file().write_at(kHeaderBytes + weights.layout().parameter_count() * size_of(weights.dtype()), text.data(),
+                           int64_t(text.size()));
     output.commit();
     return checksums;
 }

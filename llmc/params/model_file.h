@@ -10,7 +10,7 @@ namespace llmc {
 
 struct ModelFile {
     // Checks the header and the size, and reads no weights yet.
-    ModelFile(const std::string& path, LayoutOf layout_of);
+    ModelFile(const std::string& path, const LayoutOf& layout_of);
 
     const std::string& path() const { return weights.file->path(); }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
+#include <set>
 
 #include "llmc/base/error.h"
 #include "llmc/base/file.h"
@@ -13,28 +15,47 @@ namespace {
 constexpr int64_t kVocabularyPadding = 128;
 constexpr const char* kExample = "gpt2:l4,c128,h4,t256,v257 (layers, channels, heads, context, vocabulary)";
 
-ModelShape parse_written_out(const std::string& text, ModelShape shape) {
-    constexpr std::string_view kLetters = "lchtv";
-    int64_t* fields[] = {&shape.layers, &shape.channels, &shape.heads, &shape.context, &shape.vocabulary};
-    std::string seen;
+constexpr std::pair<const char*, int64_t ModelShape::*> kSizeKeys[] = {{"l", &ModelShape::layers},
+                                                                       {"c", &ModelShape::channels},
+                                                                       {"h", &ModelShape::heads},
+                                                                       {"t", &ModelShape::context},
+                                                                       {"v", &ModelShape::vocabulary}};
+
+// Sets what the parts after the colon say, and returns their keys. `bad` is called with one that is not a new key and a
+// number.
+template <class Bad>
+std::set<std::string> read_parts(ModelShape& shape, const std::string& text, Bad bad) {
+    std::set<std::string> seen;
     for (size_t end = text.find(':'); end < text.size();) {
         const size_t begin = end + 1;
         end = std::min(text.find(',', begin), text.size());
-        const std::string part = text.substr(begin, end - begin);
-        const size_t field = kLetters.find(part[0]);
+        const std::string part = text.substr(begin, end - begin),
+                          key = part.substr(0, part.find_first_of("-0123456789"));
         const char* last = part.data() + part.size();
-        int32_t value = 0;
-        if (field == std::string::npos || seen.find(part[0]) != std::string::npos || part.size() < 2 ||
-            std::from_chars(part.data() + 1, last, value).ptr != last) {
-            fail_usage("-e {}: '{}' is repeated, or is not one of l, c, h, t, v with a number; write it like {}", text,
-                       part, kExample);
-        }
-        *fields[field] = value;
-        seen += part[0];
+        double value = 0;
+        const auto [stop, error] = std::from_chars(part.data() + key.size(), last, value);
+        if (key.empty() || error != std::errc() || stop != last || !(std::abs(value) <= INT32_MAX) ||
+            !seen.insert(key).second)
+            bad(part);
+        const auto* size = std::find_if(std::begin(kSizeKeys), std::end(kSizeKeys),
+                                        [&](const auto& each) { return key == each.first; });
+        if (size == std::end(kSizeKeys))
+            shape.settings[key] = value;
+        else if (double(shape.*size->second = int64_t(value)) != value)
+            bad(part);
     }
-    for (const char required : kLetters.substr(0, 3)) {
-        if (seen.find(required) == std::string::npos)
-            fail_usage("-e {}: '{}' is missing; write it like {}", text, required, kExample);
+    return seen;
+}
+
+ModelShape parse_written_out(const std::string& text, ModelShape shape) {
+    const auto bad = [&](const std::string& part) {
+        fail_usage("-e {}: '{}' is repeated, or is not one of l, c, h, t, v with a number; write it like {}", text,
+                   part, kExample);
+    };
+    const std::set<std::string> seen = read_parts(shape, text, bad);
+    for (const auto& [key, value] : shape.settings) bad(fmt::format("{}{}", key, value));
+    for (const char* required : {"l", "c", "h"}) {
+        if (seen.count(required) == 0) fail_usage("-e {}: '{}' is missing; write it like {}", text, required, kExample);
     }
     shape.padded_vocabulary = round_up(shape.vocabulary, kVocabularyPadding);
     if (const auto problem = shape.problem()) fail_usage("-e {}: {}", text, *problem);
@@ -44,7 +65,20 @@ ModelShape parse_written_out(const std::string& text, ModelShape shape) {
 }  // namespace
 
 std::string ModelShape::descriptor() const {
-    return fmt::format("gpt2:l{},c{},h{},t{},v{}", layers, channels, heads, context, vocabulary);
+    std::string text = family + (variant.empty() ? "" : "+" + variant) + ":";
+    for (const auto& [key, size] : kSizeKeys) text += fmt::format("{}{},", key, this->*size);
+    for (const auto& [key, value] : settings) text += fmt::format("{}{},", key, value);
+    text.pop_back();
+    return text;
+}
+
+void ModelShape::read_descriptor(const std::string& text) {
+    const auto bad = [&](const std::string& /*part*/) { fail("'{:.200}' is not a model's descriptor", text); };
+    const std::string name = text.substr(0, text.find(':'));
+    family = name.substr(0, name.find('+'));
+    variant = name.substr(std::min(family.size() + 1, name.size()));
+    read_parts(*this, text, bad);
+    if (descriptor() != text) bad(text);
 }
 
 std::optional<std::string> ModelShape::problem() const {
@@ -59,10 +93,15 @@ std::optional<std::string> ModelShape::problem() const {
         if (value < least || value > most)
             return fmt::format("the {} is {}, and must be from {} to {}", name, value, least, most);
     }
-    if (channels % heads != 0) return fmt::format("{} heads do not divide {} channels", heads, channels);
-    if (channels / heads % 8 == 0 && channels / heads <= kMaxHeadSize) return std::nullopt;
-    return fmt::format("the head size is {} / {} = {}, and must be a multiple of 8 up to {}", channels, heads,
-                       channels / heads, kMaxHeadSize);
+    if (key_heads() < 1 || heads % key_heads() != 0)
+        return fmt::format("{} key heads do not divide {} heads", key_heads(), heads);
+    const bool stated = settings.count("d") != 0;
+    if (stated ? channels % 8 != 0 : channels % heads != 0)
+        return stated ? fmt::format("the {} channels are no multiple of 8", channels)
+                      : fmt::format("{} heads do not divide {} channels", heads, channels);
+    if (head_size() > 0 && head_size() % 8 == 0 && head_size() <= kMaxHeadSize) return std::nullopt;
+    return fmt::format("the head size is {}{}, and must be a multiple of 8 up to {}",
+                       stated ? "" : fmt::format("{} / {} = ", channels, heads), head_size(), kMaxHeadSize);
 }
 
 ModelShape parse_descriptor(const std::string& text, NamedShapes names, int64_t vocabulary) {

@@ -1,6 +1,7 @@
-// The six numbers that a model file's header holds, and the descriptors that -e takes in place of a file.
+// Which model this is, and how large; and the descriptors that say the same in words.
 #pragma once
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,8 +14,24 @@ constexpr int64_t kMaxContext = 1 << 20, kMaxVocabulary = 1 << 20;
 struct ModelShape {
     int64_t layers = 0, channels = 0, heads = 0, context = 0, vocabulary = 0, padded_vocabulary = 0;
 
-    // "gpt2:l12,c768,h12,t1024,v50257"
+    std::string family = "gpt2";               // llm.c's files name none
+    std::string variant{};                     // of a story that has been changed
+    std::map<std::string, double> settings{};  // whatever else the family has, by its key in a descriptor
+
+    double setting(const std::string& key, double otherwise = 0) const {
+        return settings.count(key) != 0 ? settings.at(key) : otherwise;
+    }
+    int64_t key_heads() const { return int64_t(setting("kv", double(heads))); }
+    int64_t head_size() const { return settings.count("d") != 0 ? int64_t(setting("d")) : channels / heads; }
+
+    // Whether the six numbers say it all, as they do in llm.c's files.
+    bool is_llmcs() const { return family == ModelShape().family && variant.empty() && settings.empty(); }
+
+    // "gpt2:l12,c768,h12,t1024,v50257", and then the settings. A variant follows the family, as in "gpt2+relu:".
     std::string descriptor() const;
+
+    // The reverse, for a descriptor in a file. Fails if it is malformed.
+    void read_descriptor(const std::string& text);
 
     // Why the kernels cannot run this shape, or nothing.
     std::optional<std::string> problem() const;

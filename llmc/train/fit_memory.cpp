@@ -77,9 +77,10 @@ void explain_choices(const RunConfig& run, const RunShape& asked, const Planner&
 }  // namespace
 
 void RunConfig::fit_memory(int64_t free_bytes, bool shares_host_memory) {
+    const std::unique_ptr<Network> network = story.network(layout.shape());
     const Planner planner = [&](const RunShape& tried) {
         sharding.set_stage(tried.zero_stage);
-        return architecture.plan_memory(sharding, tried, options);
+        return Replica::plan(*network, sharding, tried, options);
     };
     const int64_t own = Device::is_host() ? free_bytes / placement.ranks_on_host : free_bytes;
     MemoryLimits limits;
@@ -103,42 +104,6 @@ void RunConfig::fit_memory(int64_t free_bytes, bool shares_host_memory) {
     budget.require(shape);
     memory = planner(shape);  // which leaves the sharding at the chosen stage
     explain_choices(*this, asked, planner, limits.device);
-}
-
-OpsConfig ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options,
-                     int64_t spare_bytes) {
-    const ModelShape& model = layout.shape();
-    OpsConfig config{{shape.B, shape.T, model.heads, model.channels / model.heads}, 0, shape.state.dtype};
-    config.allow_tf32 = options.tf32;
-    config.allow_cudnn = options.attention == AttentionKind::Auto;
-    config.trains = shape.trains;
-    config.gelu_fusion = int(options.gelu_fusion);
-    config.exact_gelu = shape.exact_gelu;
-    config.spare_bytes = spare_bytes;
-    config.muon_elements = options.optimizer == OptimizerKind::Muon ? Optimizer::muon_workspace_elements(layout) : 0;
-    config.keep_fp8_weights = shape.fp8 == Fp8::EachStep;
-    for (const ParameterTensor& tensor : layout.tensors()) {
-        config.largest_matrix = std::max(config.largest_matrix, tensor.padded_end - tensor.values.begin);
-        if (shape.fp8 != Fp8::Off && tensor.is_layer_matrix()) config.fp8_weights.push_back(tensor.shape<2>());
-    }
-    return config;
-}
-
-MemoryPlan plan_memory(const Sharding& sharding, const RunShape& shape, DType precision, const OpsConfig& ops,
-                       int64_t activation_bytes) {
-    MemoryPlan plan;
-    plan.weights = sharding.all().size() * size_of(precision);
-    plan.activations = activation_bytes;
-    plan.workspace = Ops::workspace_bytes(ops) + (sharding.world().size > 1 ? Comm::reserved_bytes() : 0);
-    if (!shape.trains) return plan;
-    const StateFormat& format = shape.state;
-    const int64_t elements = sharding.most_state_elements(), each = size_of(format.dtype);
-    plan.gradients = Gradients::device_elements(sharding, format.offload == Offload::All) * each;
-    plan.optimizer = format.offload == Offload::None
-                         ? elements * (2 * each + (format.master ? size_of(DType::FP32) : 0))
-                         : int64_t{OffloadRing::kSlots} * Optimizer::ring_slot_bytes(sharding, format);
-    plan.host = HostState::bytes(elements, sharding.most_gradient_elements(), format);
-    return plan;
 }
 
 }  // namespace llmc

@@ -36,8 +36,14 @@ std::optional<double> seconds_at_peak(const std::string& device_name, DType prec
                                       int64_t T, int64_t tokens) {
     const std::optional<double> peak = peak_flops(device_name, precision);
     if (!peak) return std::nullopt;
-    return 6 * double(layout.parameter_count() + layout.shape().layers * layout.shape().channels * T) * double(tokens) /
-           *peak;
+    // As in llm.c, every parameter counts. But an embedding that is not also the head is only looked up.
+    const ModelShape& shape = layout.shape();
+    const auto& tensors = layout.tensors();
+    const auto vocabularies =
+        std::count_if(tensors.begin(), tensors.end(), [](const auto& t) { return t.spec.used_rows > 0; });
+    const int64_t multiplied =
+        layout.parameter_count() - (vocabularies > 1 ? shape.padded_vocabulary * shape.channels : 0);
+    return 6 * double(multiplied + shape.layers * shape.heads * shape.head_size() * T) * double(tokens) / *peak;
 }
 
 }  // namespace llmc

@@ -69,16 +69,15 @@ int64_t step_tokens(const RunConfig& run) {
 
 }  // namespace
 
-RunConfig::RunConfig(Options asked, const Architecture& architecture, const Placement& placement,
-                     const Checkpoint* resumed)
+RunConfig::RunConfig(Options asked, const Story& story, const Placement& placement, const Checkpoint* resumed)
     : options(std::move(asked)),
-      architecture(architecture),
+      story(story),
       placement(placement),
       resumed(resumed),
-      file(resumed ? resumed->model : open_if_file(options, architecture)),
-      layout(file ? file->layout : architecture.layout(drawn_shape(options, architecture))),
+      file(resumed ? resumed->model : open_if_file(options, story)),
+      layout(file ? file->layout : story.layout(drawn_shape(options, story))),
       sharding(layout, group.world(), options.zero_stage.value_or(0), options.optimizer == OptimizerKind::Muon),
-      shape(run_shape(options, layout.shape(), traits, architecture.precision)),
+      shape(run_shape(options, layout.shape(), traits, build_precision())),
       tokens_per_step(step_tokens(*this)),
       save_precision(options.save_precision == SavePrecision::Fp32 ? DType::FP32 : DType::BF16),
       transfer{options.staging, int64_t(std::ceil(options.host_memory * kGiB)), placement.ranks_on_host} {

@@ -2,7 +2,7 @@
 #pragma once
 #include "llmc/checkpoint/checkpoint.h"
 #include "llmc/tokenizer/tokenizer.h"
-#include "llmc/train/model.h"
+#include "llmc/train/replica.h"
 
 namespace llmc {
 
@@ -14,8 +14,7 @@ struct Placement {
 };
 
 struct RunConfig {
-    RunConfig(Options asked, const Architecture& architecture, const Placement& placement,
-              const Checkpoint* resumed = nullptr);
+    RunConfig(Options asked, const Story& story, const Placement& placement, const Checkpoint* resumed = nullptr);
     RunConfig(const RunConfig&) = delete;
 
     // The step of the checkpoint in -o that this run goes on from, if it does.
@@ -34,7 +33,7 @@ struct RunConfig {
     void fit_memory(int64_t free_bytes, bool shares_host_memory = false);
 
     const Options options;
-    const Architecture& architecture;
+    const Story& story;
     const Placement placement;
     ProcessGroup& group = placement.group;
     const Checkpoint* resumed;      // null for a fresh run
@@ -46,32 +45,20 @@ struct RunConfig {
     RunShape shape;
     int64_t tokens_per_step;
     uint32_t seed = uint32_t(options.seed.value_or(kDefaultSeed));
-    DType precision = architecture.precision, save_precision;
+    DType precision = build_precision(), save_precision;
     TransferSettings transfer;
     MemoryPlan memory;
 };
 
-// One of a checkpoint's arrays, and how to load it.
-struct StateArray {
-    DeviceBuffer* into;
-    const StoredArray* stored;
-    DType dtype;
-    TransferSettings transfer;
-    const char* what;
-    bool sharded;
-};
-std::vector<StateArray> arrays_to_restore(const RunConfig& run, ModelState& state);
+// A run starts from a checkpoint (-y 1), from a model file (-e FILE), or from a seed (-e d12).
+ModelState build_state(Comm& comm, const RunConfig& run);
 
-// With --offload, that list has the weights only, and the rest is read into host memory. Null without it.
-std::unique_ptr<HostState> restore_offloaded_state(Comm& comm, const RunConfig& run);
+inline Replica open_replica(Comm& comm, const RunConfig& run) {
+    return {comm,        run.story.network(run.layout.shape()), run.sharding, run.shape,
+            run.options, [&] { return build_state(comm, run); }};
+}
 
 // The one that --tokenizer names, or else the first beside the model, beside the data, or here.
 Tokenizer find_tokenizer(const RunConfig& run);
-
-// What the back end must know ahead. `spare_bytes` of activations are lent to attention's backward pass.
-OpsConfig ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options, int64_t spare_bytes);
-
-MemoryPlan plan_memory(const Sharding& sharding, const RunShape& shape, DType precision, const OpsConfig& ops,
-                       int64_t activation_bytes);
 
 }  // namespace llmc

@@ -28,16 +28,16 @@ CheckpointWriter::Settings writer_settings(const RunConfig& run, RunFolder* fold
 
 }  // namespace
 
-Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Model& model, RunFolder* folder, RunRecord start,
-                 double launch_time)
+Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Replica& replica, RunFolder* folder,
+                 RunRecord start, double launch_time)
     : run_(run),
       data_(data),
       comm_(comm),
-      model_(model),
+      replica_(replica),
       record_(std::move(start)),
       folder_(folder),
       best_(run, data, folder),
-      checkpoints_(writer_settings(run, folder, best_.retention()), comm, run.sharding, model.arrays),
+      checkpoints_(writer_settings(run, folder, best_.retention()), comm, run.sharding, replica.arrays()),
       logs_(open_logs(run, folder)),
       report_(data.schedule.steps, run.tokens_per_step,
               seconds_at_peak(comm.device().name(), run.precision, run.layout, run.shape.T,
@@ -53,7 +53,7 @@ Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Model& mo
 
 void Session::run() {
     try {
-        model_.train(*this);
+        run_.story.train(replica_, *this);
     } catch (const Stopped&) {
         waiting_.reset();
         group_.barrier();  // until then, the last update may still be on its way to another rank
@@ -80,7 +80,7 @@ void Session::note_whether_evaluation_is_due() {
 void Session::validate() {
     const auto losses = [&](const Batch& batch) {
         interrupts_.check_signals();
-        return model_.losses(batch);
+        return replica_.losses(batch);
     };
     Score all;
     double weights = 0;
@@ -138,7 +138,7 @@ void Session::write_checkpoint(bool last) {
 
 // No later step will show whether the last update was sound, so one more batch does.
 void Session::check_final_weights() {
-    const std::vector<float> losses = model_.losses(batches_.take(std::max(step() - 1, record_.order.first_step), 0));
+    const std::vector<float> losses = replica_.losses(batches_.take(std::max(step() - 1, record_.order.first_step), 0));
     group_.share_errors<DataError>([&] { batches_.throw_if_failed(); });
     guard_.observe_final_loss(group_.sum({std::accumulate(losses.begin(), losses.end(), 0.0)})[0]);
 }
@@ -152,7 +152,7 @@ bool Session::time_to_sample() const {
 void Session::sample() {
     const auto next_logits = [&](const std::vector<int32_t>& tokens, int64_t past) {
         interrupts_.check_signals();
-        return model_.next_logits(tokens, past);
+        return replica_.next_logits(tokens, past);
     };
     print_sample(next_logits, data_.tokenizer, run_.options.sample_length, run_.shape.window);
 }
@@ -161,12 +161,8 @@ void Session::begin_step() {
     if (steps_taken_ > 0) interrupts_.check_signals_and_clock();  // so that every run makes progress
     interrupts_.begin_training();
     step_start_ = now();
+    step_range_.emplace("step");
     targets_ = 0;
-}
-
-Dropout Session::dropout(int64_t micro_batch) const {
-    return Dropout::of(run_.options.dropout, step_key().with(RoundedBuffer::Dropout),
-                       batches_.first_row(micro_batch) * run_.shape.T);
 }
 
 std::pair<Batch, MicroBatch> Session::micro_batch(int64_t index) {
@@ -176,7 +172,9 @@ std::pair<Batch, MicroBatch> Session::micro_batch(int64_t index) {
     targets_ += batch.B * batch.T - std::count(batch.targets.begin(), batch.targets.end(), Batch::kNoTarget);
     waiting_.emplace(group_);
     const RoundingKey key = step_key().with(kFirstMicroBatchKey + index * group_.size() + group_.rank());
-    return {std::move(batch), MicroBatch{key, index == 0, index == micro_batches() - 1}};
+    const Dropout dropout = Dropout::of(run_.options.dropout, step_key().with(RoundedBuffer::Dropout),
+                                        batches_.first_row(index) * run_.shape.T);
+    return {std::move(batch), MicroBatch{key, index == 0, index == micro_batches() - 1, false, dropout}};
 }
 
 // The same exchange tells every rank whether any has met bad data, a signal or the clock.
@@ -201,6 +199,7 @@ bool Session::accepts_update(float loss, float norm) {
 void Session::end_step() {
     comm_.device().synchronize();
     waiting_.reset();
+    step_range_.reset();
     result_.seconds = now() - step_start_;
     report_.step(record_.step++, result_);
     record_.traits.note_step(run_.layout.shape(), run_.shape.T, data_.masked);
@@ -223,7 +222,7 @@ void Session::require_identical_replicas() {
     if (group_.alone()) return;
     const Range indices{0, run_.layout.parameter_count()};
     comm_.device().synchronize();
-    Download source(&comm_.device(), run_.layout, model_.arrays.weights, run_.sharding.all(), run_.precision);
+    Download source(&comm_.device(), run_.layout, replica_.arrays().weights, run_.sharding.all(), run_.precision);
     Checksum checksum;
     for (int64_t at = 0; at < indices.end; at += kBlockElements) {
         const Array values = source.read(indices.intersect({at, at + kBlockElements}));

@@ -3,6 +3,7 @@
 #pragma once
 #include "llmc/checkpoint/writer.h"
 #include "llmc/data/prefetcher.h"
+#include "llmc/infer/sampler.h"
 #include "llmc/train/best_steps.h"
 #include "llmc/train/interrupts.h"
 #include "llmc/train/reporter.h"
@@ -13,7 +14,7 @@ namespace llmc {
 class Session {
 public:
     // `start` is the record of where the run stands, and `launch_time` is by now(). `folder` is null without -o.
-    Session(const RunConfig& run, TrainingData& data, Comm& comm, Model& model, RunFolder* folder, RunRecord start,
+    Session(const RunConfig& run, TrainingData& data, Comm& comm, Replica& replica, RunFolder* folder, RunRecord start,
             double launch_time);
 
     // Runs the model's training loop. A signal, the clock or bad data ends the run, but saves it first.
@@ -29,13 +30,12 @@ public:
     void save();
     void sample();
 
+    const Options& options() const { return run_.options; }
     int64_t step() const { return record_.step; }
     int64_t tokens_per_step() const { return run_.tokens_per_step; }
     int64_t micro_batches() const { return batches_.micro_batches(); }
     float learning_rate() const { return data_.schedule.rate(step()); }
-    float weight_decay() const { return float(run_.options.weight_decay); }
     RoundingKey rounding() const { return update_key(run_.seed, step(), run_.layout.tensor_kinds()); }
-    Dropout dropout(int64_t micro_batch) const;
 
     // A step makes these calls in this order.
     void begin_step();
@@ -57,7 +57,7 @@ private:
     const RunConfig& run_;
     TrainingData& data_;
     Comm& comm_;
-    Model& model_;
+    Replica& replica_;
     ProcessGroup& group_ = run_.group;
     RunRecord record_;  // with the arrays, this is all that a checkpoint holds
     RunFolder* folder_;
@@ -74,12 +74,12 @@ private:
     StepResult result_;
     double step_start_ = 0;
     std::optional<ProcessGroup::Waiting> waiting_;
+    std::optional<ProfiledRange> step_range_;
 };
 
 // Gives the model the kernels that its checkpoint `recorded`, or else those in the cache on disk, or else the fastest.
 // Other kernels would change the last digits. Rank 0 decides for all.
-Tuning choose_kernels(const RunConfig& run, Ops& ops, const std::string& machine, const Tuning& recorded,
-                      const std::function<KernelChoices()>& tune);
+Tuning choose_kernels(const RunConfig& run, Replica& replica, const std::string& machine, const Tuning& recorded);
 
 // Before the slow work: rank 0 locks the folder, and the other ranks check that they see the same one.
 // Every rank proves that it can save there.

@@ -1,5 +1,6 @@
 // A training run's data, opened and checked, and the schedule, whose length may follow from it.
 #pragma once
+#include "llmc/infer/evaluation.h"
 #include "llmc/train/data_sources.h"
 
 namespace llmc {

@@ -68,20 +68,19 @@ void write_cache(const std::string& path, const Tuning& tuning) try {
 
 }  // namespace
 
-Tuning choose_kernels(const RunConfig& run, Ops& ops, const std::string& machine, const Tuning& recorded,
-                      const std::function<KernelChoices()>& tune) {
+Tuning choose_kernels(const RunConfig& run, Replica& replica, const std::string& machine, const Tuning& recorded) {
     if (!Ops::tunes() || run.options.tune == Tune::Off) return {};
     Tuning tuning{tuning_conditions(run, machine), recorded.choices};
     const std::string path = cache_path(tuning.made_for);
     if (run.group.is_root() && recorded.made_for != tuning.made_for && !read_cache(path, tuning)) {
         const double start = now();
-        const KernelChoices fastest = tune();
+        const KernelChoices fastest = replica.tune();
         notice("timed the kernels of {} ops in {:.2f} s", fastest.size(), now() - start);
         tuning.choices = as_text(fastest);
         write_cache(path, tuning);
     }
     tuning.choices = run.group.broadcast(tuning.choices);
-    ops.use(parse_choices(tuning.choices));
+    replica.ops().use(parse_choices(tuning.choices));
     return tuning;
 }
 

@@ -52,7 +52,9 @@ struct Head {
     E& at(Role role, int64_t t, int64_t d) const {
         const std::vector<int64_t>& stride = tensors[role].tensor.stride;
         const int64_t first = tensors[role].offsets ? tensors[role].offsets[b] : b * stride[0];
-        return static_cast<E*>(tensors[role].data)[first + h * stride[1] + t * stride[2] + d * stride[3]];
+        return static_cast<E*>(
+            tensors[role].data)[first + h * tensors[role].tensor.dim[1] / tensors[Q].tensor.dim[1] * stride[1] +
+                                t * stride[2] + d * stride[3]];
     }
 
     std::vector<float> read(Role role) const {
@@ -87,9 +89,10 @@ struct Head {
         write(Y, y);
     }
 
-    void backward() const {
+    // dk and dv are the sums over the earlier query heads of this key head.
+    void backward(std::vector<float>& dk, std::vector<float>& dv) const {
         const auto q = read(Q), k = read(K), v = read(V), y = read(Y), dy = read(DY);
-        std::vector<float> dq(T * D), dk(T * D), dv(T * D);
+        std::vector<float> dq(T * D);
         for (int64_t i = 0; i < T; i++) {
             const float delta = dot(dy, i, y, i);
             for (int64_t j = 0; j <= i; j++) {
@@ -175,6 +178,7 @@ error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<int64_t, void*>&
     pointers[-1] = nullptr;  // as the real frontend adds entries of its own
     emulator::queue(handle->stream, [bound, lengths, scale = attributes_.attn_scale] {
         const std::vector<int64_t>& dim = bound[Q].tensor.dim;
+        std::vector<float> dk, dv;
         for (int64_t i = 0; i < dim[0] * dim[1]; i++) {
             const bool backward = bound.size() > DY;
             const int64_t T = lengths ? lengths[i / dim[1]] : dim[2];
@@ -182,7 +186,8 @@ error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<int64_t, void*>&
             const bool wrong = i == (lengths ? 1 : dim[0]) * dim[1] - 1 &&
                                behaviour() == (backward ? "wrong-backward" : "wrong-forward");
             const Head head{bound, i / dim[1], i % dim[1], T, dim[3], wrong && !backward ? 1 : scale};
-            backward ? head.backward() : head.forward();
+            if (i % (dim[1] / bound[K].tensor.dim[1]) == 0) dk = dv = std::vector<float>(T * dim[3]);
+            backward ? head.backward(dk, dv) : head.forward();
             if (wrong && backward) head.write(DQ, std::vector<float>(T * dim[3]));
         }
     });

@@ -21,28 +21,25 @@ struct AttentionTest : OpTest {
         const auto spare = nans({allow_cudnn && s.B == 2 ? 9 << 10 : 1, 1 << 10});  // cuDNN works in a large one
         config.spare_bytes = spare.bytes();
         configure(config);
-        const int64_t N = s.B * s.T, C = s.H * s.D;
+        const int64_t N = s.B * s.T, C = s.H * s.D, width = s.qkv_width();
         Batch batch(s.B, s.T);
         for (int64_t n = 1, document = 0; n < N && !lengths.empty(); n++) {
             const bool begins = n % s.T == 0 || batch.positions[n - 1] + 1 == lengths[document % lengths.size()];
             batch.positions[n] = begins ? 0 : batch.positions[n - 1] + 1;
             document += int64_t(begins);
         }
-        const auto table = put(std::vector<int32_t>(document_table_size(N)), {document_table_size(N)});
-        const AttentionActivations a{random({N, 3 * C}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T}),
+        const auto table = put(std::vector<int32_t>(kDocumentTableWords * N), {kDocumentTableWords * N});
+        const AttentionActivations a{random({N, width}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T}),
                                      upload_documents(device, table, batch)};
-        const auto dy = random({N, C}), dqkv = nans({N, 3 * C});
-        const reference::Attended want = reference::attention(get(a.qkv), get(dy), s.T, s.H, s.D,
-                                                              a.documents ? batch.positions : std::vector<int32_t>());
-        const auto dbias = random_grad({3 * C}, true);
+        const auto dy = random({N, C}), dqkv = nans({N, width});
+        const reference::Attended want = reference::attention(
+            get(a.qkv), get(dy), s.T, s.H, s.D, a.documents ? batch.positions : std::vector<int32_t>(), s.K);
         const auto both_passes = [&] {
             ops->attention(a);
-            ops->attention_backward(dqkv, dbias, dy, a, spare);
+            ops->attention_backward(dqkv, dy, a, spare);
         };
         checked = ops->tune(both_passes);
         if (!Ops::tunes()) both_passes();
-        EXPECT_TRUE(
-            close(get(dbias), reference::column_sums(get(dqkv), 3 * C), 2e-6, 1e-6 * double(N) * sigma * sigma));
 
         // Scores have an FP32 error that grows with sigma^2. In BF16, the backward pass reads the rounded y,
         // and cuDNN also rounds the probabilities: each is an error of one rounding of the largest terms.
@@ -63,6 +60,18 @@ TEST_F(AttentionTest, LengthsAroundTheTileSizes) {
 }
 
 TEST_F(AttentionTest, ScoresThatWouldOverflowExp) { check({1, 70, 1, 16}, false, 8); }
+
+TEST_F(AttentionTest, QueryHeadsShareKeyHeads) {
+    check({2, 70, 6, 24, 2}, false);
+    check({1, 33, 3, 128, 1}, false, 1, {20, 5});
+}
+
+TEST_F(AttentionTest, LibraryKernelTakesSharedKeyHeads) {
+    const AttentionShape shape{2, 64, 4, 64, 2};
+    check(shape, true);
+    EXPECT_EQ(ran_on_cudnn("backward", shape), describes("cuDNN") && !describes("own"));
+    check(shape, true, 1, {30, 9});
+}
 
 TEST_F(AttentionTest, PackedDocumentsSeeOnlyThemselves) {
     check({2, 37, 3, 24}, false, 1, {1, 5, 1, 1, 20});
@@ -120,20 +129,30 @@ TEST_F(AttentionTest, MisalignedBackwardPassIsOurOwn) {
     EXPECT_EQ(notices.find("misaligned") != std::string::npos, ran_on_cudnn("forward", shape)) << notices;
 }
 
-TEST_F(AttentionTest, OneTokenOverACache) {
-    for (const auto& [T, H, D] : {std::array<int64_t, 3>{1, 1, 8}, {16, 3, 24}, {17, 2, 64}, {150, 2, 128}}) {
-        const int64_t C = H * D;
-        const Values rows = get(random({T, 3 * C}));
-        Values earlier(rows.begin(), rows.end() - 3 * C);
-        earlier.resize((T + 2) * 3 * C, NAN);  // the token's own row and those after it hold nothing yet
-        AttentionActivations a{rounded({rows.end() - 3 * C, rows.end()}, {1, 3 * C}), nans({1, C}),
-                               nans<float>({1, H, 1})};
-        a.cache = rounded(earlier, {T + 2, 3 * C});
-        a.position = put<int32_t>({int32_t(T - 1)}, {1}).data;
+// Two prompts of unequal length fill the cache, and then one call takes the last token of both.
+TEST_F(AttentionTest, OneTokenOfEachSequenceOverACache) {
+    for (const auto& [T, H, K, D] :
+         {std::array<int64_t, 4>{3, 1, 1, 8}, {16, 3, 3, 24}, {17, 4, 2, 64}, {150, 2, 1, 128}}) {
+        const int64_t C = H * D, width = C + 2 * K * D;
+        const Out<3> cache = nans({2, T + 2, 2 * K * D});
+        const std::vector<int32_t> positions{int32_t(T - 1), 1};
+        Values tokens, want, keys_and_values;
+        for (const int64_t b : {0, 1}) {
+            const int64_t past = positions[b];
+            const Out<2> rows = random({past + 1, width});
+            ops->attention({rows.slice(0, past), nans({past, C}), nans<float>({1, H, past}), {}, cache.slice(b, 1)});
+            const Values qkv = get(rows), y = reference::attention(qkv, {}, past + 1, H, D, {}, K).y;
+            tokens.insert(tokens.end(), qkv.end() - width, qkv.end());
+            want.insert(want.end(), y.end() - C, y.end());
+            for (int64_t i = 0; b == 0 && i < T * width; i++) {
+                if (i % width >= C) keys_and_values.push_back(qkv[i]);
+            }
+        }
+        const AttentionActivations a{rounded(tokens, {2, width}), nans({2, C}), nans<float>({2, H, 1}), {}, cache,
+                                     put(positions, {2}).data};
         ops->attention(a);
-        const Values all = reference::attention(rows, {}, T, H, D).y;
-        EXPECT_TRUE(close(get(a.y), {all.end() - C, all.end()}, kRounding, 1e-5)) << T;
-        EXPECT_TRUE(close(get(a.cache.slice(0, T)), rows, 0, 0)) << T;
+        EXPECT_TRUE(close(get(a.y), want, kRounding, 1e-5)) << T;
+        EXPECT_TRUE(close(get(Out<2>{cache.data, {T, 2 * K * D}}), keys_and_values, 0, 0)) << T;
     }
 }
 

@@ -35,7 +35,7 @@ TEST(DropoutMasks, HaveTheRateAndAreIndependentFromPlaceToPlace) {
 TEST_F(OpTest, TheNormsApplyDropoutToTheBranchOnly) {
     for (const auto& [N, C] : kDropoutShapes) {
         const auto residual = random({N, C}), branch = random({N, C}), dy = random({N, C});
-        const Norm<In> w{random({C}), random({C})};
+        const NormWeights w{random({C}), random({C})};
         const NormActivations a{nans({N, C}), nans({N, C}), nans<float>({N, 2})};
         ops->add_layernorm(a, residual, branch, w, kDropout);
         const Values want = reference::add(get(residual), dropped(get(branch), kDropout, C));

@@ -38,6 +38,9 @@ struct Fp8Test : OpTest {
         return {matrix, put<float>({has_nan ? NAN : float(largest_magnitude(stored))}, {1}).data};
     }
 
+    OperandOut weight(Out<2> values) { return {values, nullptr, weights++}; }
+    int64_t weights = 1;
+
     double peak_of(OperandIn values) { return download_floats(device, values.amax, 1)[0]; }
 
     void check_products(const Values& x_values, const Values& dy_values, Out<2> w) {
@@ -82,8 +85,8 @@ TEST_F(Fp8Test, NonFiniteValuesAreNotHidden) {
         const OperandOut x = result(N, I);
         ops->gelu(x, rounded(values, {N, I}));
         const auto y = nans({N, O}), z = nans({N, O});
-        ops->linear(y, x, {random({O, I}), {}});
-        ops->linear(z, operand(normals(N * I), I), {rounded(values, {O, I}), {}});
+        ops->linear(y, x, {weight(random({O, I})), {}});
+        ops->linear(z, operand(normals(N * I), I), {weight(rounded(values, {O, I})), {}});
         EXPECT_FALSE(std::isfinite(peak_of(x)));
         EXPECT_FALSE(std::isfinite(get(y)[0]));
         EXPECT_FALSE(std::isfinite(get(z)[0]));
@@ -101,7 +104,8 @@ TEST_F(Fp8Test, KeptWeightsLastUntilTheUpdate) {
 
 // A producer guesses its scale from its last call. Here it is wrong at first, then right, then too small and too large.
 TEST_F(Fp8Test, CopiesFromProducersAreThoseOfTheStoredValues) {
-    const auto pre = nans({N, O}), w = random({I, O}), up = random({O, I});
+    const auto pre = nans({N, O});
+    const OperandOut w = weight(random({I, O})), up = weight(random({O, I}));
     const OperandOut hidden = result(N, O);
     const auto dbias = random_grad({O}, true);
     const auto product = [&](OperandIn x) {
@@ -151,8 +155,8 @@ TEST_F(Fp8Test, ACopyDiesWhenItsMatrixIsWrittenAgain) {
 
 TEST_F(Fp8Test, EveryProducerRecordsItsPeak) {
     const auto check = [&](OperandOut values) { EXPECT_EQ(peak_of(values), largest_magnitude(get(values))); };
-    const Norm<In> norm{random({I}), random({I})};
-    const Norm<Grad> dnorm{random_grad({I}, true), random_grad({I}, true)};
+    const NormWeights norm{random({I}), random({I})};
+    const NormGradients dnorm{random_grad({I}, true), random_grad({I}, true)};
     const NormActivations a{random({N, I}), result(N, I), nans<float>({N, 2})};
     ops->layernorm(a, norm);
     check(a.y);
@@ -165,17 +169,20 @@ TEST_F(Fp8Test, EveryProducerRecordsItsPeak) {
     check(dx);
 
     const auto pre = nans({N, O});
-    ops->linear_gelu(hidden, pre, a.y, {random({O, I}), random({O})});
+    ops->linear_gelu(hidden, pre, a.y, {weight(random({O, I})), random({O})});
     check(hidden);
     ops->gelu_linear_backward(hidden, random_grad({O}, true), random_grad({I, O}, true), dx, hidden, pre,
-                              random({I, O}));
+                              weight(random({I, O})));
     check(hidden);
 
     const AttentionActivations attention{random({N, 3 * I}), result(N, I), nans<float>({9, 1, 16})};
     ops->attention(attention);
     check(attention.y);
-    ops->attention_backward(dqkv, random_grad({3 * I}, true), dx, attention, {});
+    ops->attention_backward(dqkv, dx, attention, {});
+    ops->add_bias_gradient({}, dqkv);
     check(dqkv);
+    ops->swiglu(hidden, random({N, 2 * O}));
+    check(hidden);
 }
 
 }  // namespace

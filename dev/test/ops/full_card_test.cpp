@@ -25,7 +25,7 @@ struct FullCardTest : OpTest {
 
 TEST_F(FullCardTest, Layernorm) {
     const auto residual = random({N, C}), branch = random({N, C}), dy = random({N, C});
-    const Norm<In> w{random({C}), random({C})};
+    const NormWeights w{random({C}), random({C})};
     const Values dx_before = get(random({N, C}));
     const auto got = repeated([&]() -> std::vector<Values> {
         const NormActivations a{nans({N, C}), nans({N, C}), nans<float>({N, 2})};
@@ -35,7 +35,7 @@ TEST_F(FullCardTest, Layernorm) {
         ops->branch_layernorm_backward(dx, dbranch, {dgain, dbias}, dy, a, w);
         return {get(a.x), get(a.y), get(dx), get(dgain), get(dbias), get(dbranch)};
     });
-    const NormGradients want = layernorm_backward(get(dy), got[0], get(w.gain));
+    const NormBackward want = layernorm_backward(get(dy), got[0], get(w.gain));
     EXPECT_TRUE(close(got[0], add(get(residual), get(branch)), kRounding, 0));
     EXPECT_TRUE(close(got[1], layernorm(got[0], get(w.gain), get(w.bias)).y, kRounding, 2e-5));
     EXPECT_TRUE(close(got[2], add(dx_before, want.dx), kRounding, 2e-5));
@@ -99,7 +99,8 @@ TEST_F(FullCardTest, Attention) {
             const auto dqkv = nans({N, 3 * C});
             const auto dbias = random_grad({3 * C}, true);
             ops->attention(a);
-            ops->attention_backward(dqkv, dbias, dy, a, {});
+            ops->attention_backward(dqkv, dy, a, {});
+            ops->add_bias_gradient(dbias, dqkv);
             return {get(a.y), get(dqkv), get(dbias)};
         });
         EXPECT_LT(relative_error(got[0], want.y), 2 * kRounding);

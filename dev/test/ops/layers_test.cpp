@@ -186,7 +186,7 @@ TEST_F(OpTest, LayernormBackward) {
                    dbranch = random_grad({C}, N == 9);
         const auto dy = random({N, C}), dx = random({N, C});
         const NormActivations a{random({N, C}, 2, 3), nans({N, C}), nans<float>({N, 2})};
-        const NormGradients want = layernorm_backward(get(dy), get(a.x), get(gain));
+        const NormBackward want = layernorm_backward(get(dy), get(a.x), get(gain));
         const Values want_dx = add(get(dx), want.dx), want_dgain = after_adding(dgain, want.dgain);
         const Values want_dbias = after_adding(dbias, column_sums(get(dy), C));
         const Values want_dbranch = after_adding(dbranch, column_sums(get(dx), C));
@@ -198,7 +198,7 @@ TEST_F(OpTest, LayernormBackward) {
         EXPECT_TRUE(close(get(dbranch), want_dbranch, 2e-6, 1e-6 * double(N)));
 
         const auto fresh = nans({N, C});
-        const Norm<Grad> begun{random_grad({C}, true), random_grad({C}, true)};
+        const NormGradients begun{random_grad({C}, true), random_grad({C}, true)};
         ops->layernorm_backward(fresh, begun, dy, a, {gain, bias});
         EXPECT_TRUE(close(get(fresh), want.dx, kRounding, 2e-5));
         EXPECT_TRUE(close(get(begun.gain), want.dgain, 1e-5, 1e-6 * double(N + 8)));

@@ -1,4 +1,4 @@
-#include "llmc/train/optimizer.h"
+#include "llmc/optim/optimizer.h"
 
 #include <utility>
 

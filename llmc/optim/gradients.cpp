@@ -1,4 +1,4 @@
-#include "llmc/train/gradients.h"
+#include "llmc/optim/gradients.h"
 
 namespace llmc {
 

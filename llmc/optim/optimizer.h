@@ -1,8 +1,7 @@
 // Owns the gradients, the moments and the master weights, and applies AdamW or Muon to this rank's part of them.
 // With --offload they lie in host memory, and the same kernels update them one part at a time.
 #pragma once
-#include "llmc/train/gradients.h"
-#include "llmc/train/options.h"
+#include "llmc/optim/gradients.h"
 
 namespace llmc {
 

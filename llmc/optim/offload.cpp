@@ -1,4 +1,4 @@
-#include "llmc/train/offload.h"
+#include "llmc/optim/offload.h"
 
 namespace llmc {
 namespace {

@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "llmc/ops.h"
-#include "llmc/train/offload.h"
+#include "llmc/optim/offload.h"
 
 namespace llmc {
 
@@ -11,6 +11,7 @@ struct MicroBatch {
     RoundingKey rounding;
     bool first = true, last = true;  // of its step
     bool rehearsal = false;          // one rank runs it alone, and sends nothing
+    Dropout dropout{};
 
     static MicroBatch for_tuning() { return {{}, false, false, true}; }
 };
@@ -24,19 +25,18 @@ public:
     // What the optimizer reads, after the last micro-batch.
     const Array& sums() const { return sums_; }
 
-    // Starts a backward pass. Returns a function that, called with each row of the table in turn, points a Grad at
-    // where that tensor's gradient is to be added.
-    auto views_for(const MicroBatch& micro) {
-        start(micro);
-        return [this, tensor = sharding_.layout().tensors().begin()](auto& grad, const TensorSpec& /*row*/) mutable {
-            grad = {place_of(tensor->values.begin),
-                    sums_.dtype,
-                    tensor->shape<std::tuple_size_v<decltype(grad.shape)>>(),
-                    micro_.rounding.with(RoundedBuffer::Gradients),
-                    tensor->first_index,
-                    micro_.first || uses_send_buffers()};
-            ++tensor;
-        };
+    // Starts a backward pass.
+    void start(const MicroBatch& micro);
+
+    // Where that pass is to add the tensor's gradient.
+    template <int Rank>
+    Grad<Rank> of(const ParameterTensor& tensor) const {
+        return {place_of(tensor.values.begin),
+                sums_.dtype,
+                tensor.shape<Rank>(),
+                micro_.rounding.with(RoundedBuffer::Gradients),
+                tensor.first_index,
+                micro_.first || uses_send_buffers()};
     }
 
     // The backward pass has finished this layer, or everything. A bucket is sent as soon as it is complete.
@@ -51,7 +51,6 @@ public:
 
 private:
     bool uses_send_buffers() const { return sharding_.stage() == 2; }
-    void start(const MicroBatch& micro);
     Range places_of(size_t bucket) const;
     Array sums_on_device(size_t bucket) const;
     void bring_in(size_t bucket);

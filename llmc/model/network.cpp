@@ -1,0 +1,57 @@
+#include "llmc/model/network.h"
+
+#include "llmc/base/checksum.h"
+#include "llmc/formulas.h"
+#include "llmc/model/tape.h"
+
+namespace llmc {
+
+DType build_precision() { return kPrecision; }
+
+int64_t activation_bytes(Network& network, const ParameterLayout& layout, const RunShape& shape, bool drops) {
+    const auto bytes_of = [&](Pass& pass, int64_t rows, int64_t logit_rows) {
+        const Out<2> logits{nullptr, Head::logits_shape(layout.shape(), logit_rows)};
+        return pass.tape().memory.bytes_for(rows) + round_up(logits.bytes(), Arena::kAlignment);
+    };
+    const int64_t N = shape.B * shape.T;
+    MicroBatch micro;
+    micro.dropout = Dropout::of(drops ? 0.5 : 0, {}, 0);
+    int64_t most = 0;
+    for (const bool masked : {false, true}) {
+        Batch batch(1, 128);  // enough for a mask to skip rows
+        batch.masked = masked;
+        Pass scoring({layout}, batch);
+        network.forward(scoring).losses();
+        most = std::max(most, bytes_of(scoring, N, N));
+        if (!shape.trains) continue;
+        Pass training({layout}, batch, Training{shape.recompute, shape.fp8 != Fp8::Off, micro});
+        network.backward(training, network.forward(training).backward(1));
+        training.finish();
+        most = std::max(most, bytes_of(training, N, N));
+    }
+    if (shape.window == 0) return most;
+    Arena arena;
+    const Batch batch(1, 1);
+    Pass generating({layout}, batch, Generating{{arena, layout.shape(), kPrecision, shape.sequences, shape.window}, 0});
+    network.forward(generating).predict();
+    return std::max(most,
+                    arena.used() + bytes_of(generating, std::max(shape.window, shape.sequences), shape.sequences));
+}
+
+uint32_t fingerprint(Network& network) {
+    const ParameterLayout layout = network.layout();
+    const Batch batch(1, 1);
+    Pass pass({layout}, batch);
+    network.forward(pass);
+    const Tape& t = pass.tape();
+    std::string text = layout.table_text();
+    for (const Value& y : t.values) {
+        if (y.op != Op::Statistics)
+            text += fmt::format("{} {} {} {:g}\n", t.describe(y), y.width, y.input ? y.input->index : -1, y.epsilon);
+    }
+    for (const float x : {-4.F, -1.5F, -0.25F, 0.75F, 2.F, 30.F})
+        text += fmt::format("{:.4f}\n", activation(x, [](float z) { return 1 / (1 + expf(-z)); }));
+    return uint32_t(Checksum().add(text.data(), int64_t(text.size())).value());
+}
+
+}  // namespace llmc

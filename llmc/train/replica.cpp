@@ -1,0 +1,132 @@
+#include "llmc/train/replica.h"
+
+namespace llmc {
+namespace {
+
+OpsConfig ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
+    const ModelShape& model = layout.shape();
+    OpsConfig config{{shape.B, shape.T, model.heads, model.head_size(), model.key_heads()}, 0, shape.state.dtype};
+    config.allow_tf32 = options.tf32;
+    config.allow_cudnn = options.attention == AttentionKind::Auto;
+    config.trains = shape.trains;
+    config.gelu_fusion = int(options.gelu_fusion);
+    config.exact_gelu = shape.exact_gelu;
+    const auto [logit_rows, logit_columns] = Head::logits_shape(model, shape.B * shape.T);
+    config.spare_bytes = logit_rows * logit_columns * size_of(build_precision());
+    config.muon_elements = options.optimizer == OptimizerKind::Muon ? Optimizer::muon_workspace_elements(layout) : 0;
+    config.keep_fp8_weights = shape.fp8 == Fp8::EachStep;
+    for (const ParameterTensor& tensor : layout.tensors()) {
+        config.largest_matrix = std::max(config.largest_matrix, tensor.padded_end - tensor.values.begin);
+        if (shape.fp8 != Fp8::Off && tensor.is_layer_matrix()) config.fp8_weights.push_back(tensor.shape<2>());
+    }
+    return config;
+}
+
+int64_t rotated_positions(const RunShape& shape) { return std::max(shape.T, shape.window); }
+
+int64_t rotation_bytes(const Network& network, const RunShape& shape) {
+    return rotated_positions(shape) * 2 * int64_t(network.frequencies.size() * sizeof(float));
+}
+
+}  // namespace
+
+MemoryPlan Replica::plan(Network& network, const Sharding& sharding, const RunShape& shape, const Options& options) {
+    MemoryPlan plan;
+    plan.weights = sharding.all().size() * size_of(build_precision());
+    plan.activations = activation_bytes(network, sharding.layout(), shape, options.dropout > 0);
+    plan.workspace = Ops::workspace_bytes(ops_config(sharding.layout(), shape, options)) +
+                     rotation_bytes(network, shape) + (sharding.world().size > 1 ? Comm::reserved_bytes() : 0);
+    if (!shape.trains) return plan;
+    const StateFormat& format = shape.state;
+    const int64_t elements = sharding.most_state_elements(), each = size_of(format.dtype);
+    plan.gradients = Gradients::device_elements(sharding, format.offload == Offload::All) * each;
+    plan.optimizer = format.offload == Offload::None
+                         ? elements * (2 * each + (format.master ? size_of(DType::FP32) : 0))
+                         : int64_t{OffloadRing::kSlots} * Optimizer::ring_slot_bytes(sharding, format);
+    plan.host = HostState::bytes(elements, sharding.most_gradient_elements(), format);
+    return plan;
+}
+
+Replica::Replica(Comm& comm, std::unique_ptr<Network> network, const Sharding& sharding, const RunShape& shape,
+                 const Options& options, const std::function<ModelState()>& build)
+    : device_(comm.device()),
+      network_(std::move(network)),
+      layout_(sharding.layout()),
+      shape_(shape),
+      ops_(device_, ops_config(layout_, shape, options)),
+      state_(build()),
+      activations_(device_, plan(*network_, sharding, shape, options).activations, "the activations"),
+      rotations_(device_, rotation_bytes(*network_, shape), "the table of rotations"),
+      totals_(zeros(device_, 2 * sizeof(double), "the running totals")),
+      arrays_{state_.weights.as(build_precision()), {}, {}, {}, {}} {
+    if (rotations_.data())
+        device_.upload(rotations_.data(), rotation_table(network_->frequencies, rotated_positions(shape)).data(),
+                       rotations_.bytes());
+    if (shape.trains) arrays_ = optimizer_.emplace(comm, ops_, sharding, shape.state, arrays_.weights, state_).arrays();
+}
+
+PassPlace Replica::place(int64_t first_byte) {
+    return {layout_,
+            &ops_,
+            &device_,
+            arrays_.weights,
+            {activations_.data() + first_byte, {activations_.bytes() - first_byte}},
+            Arena(rotations_.data())
+                .take<const float>(rotated_positions(shape_), 2 * int64_t(network_->frequencies.size()))};
+}
+
+void Replica::forward_and_backward(const Batch& batch, const MicroBatch& micro, float scale) {
+    Pass pass(place(), batch,
+              Training{shape_.recompute, shape_.fp8 != Fp8::Off, micro, &optimizer_->gradients(),
+                       Arena(totals_.data()).take<double>(1)});
+    network_->backward(pass, network_->forward(pass).backward(scale));
+    pass.finish();
+}
+
+std::array<double, 2> Replica::take_losses_and_squared_gradients() {
+    optimizer_->gradients().add_squares(Arena(totals_.data()).take<double>(2).slice(1, 1));
+    std::array<double, 2> totals{};
+    device_.download(totals.data(), totals_.data(), totals_.bytes());
+    device_.zero(totals_.data(), totals_.bytes());
+    return totals;
+}
+
+void Replica::update(const OptimizerStep& step) {
+    const ProfiledRange range("update");
+    optimizer_->step(step);
+}
+
+std::vector<float> Replica::losses(const Batch& batch) {
+    Pass pass(place(), batch);
+    return network_->forward(pass).losses();
+}
+
+// The cache lies in the activations' memory, so any other pass voids it.
+std::vector<float> Replica::next_logits(const std::vector<int32_t>& tokens, int64_t past) {
+    Batch batch(1, int64_t(tokens.size()));
+    batch.inputs = tokens;
+    batch.positions[0] = int32_t(past);
+    Arena arena(activations_.data());
+    const KvCache cache(arena, layout_.shape(), build_precision(), shape_.sequences, shape_.window);
+    Pass pass(place(arena.used()), batch, Generating{cache, past == 0 ? std::optional<int64_t>(0) : std::nullopt});
+    return pass.next_logits([&] { return network_->forward(pass); });
+}
+
+KernelChoices Replica::tune() {
+    const Batch batch = random_batch(shape_.B, shape_.T, layout_.shape().vocabulary);
+    return ops_.tune([&] {
+        forward_and_backward(batch, MicroBatch::for_tuning(), 1);
+        device_.zero(totals_.data(), totals_.bytes());
+        device_.synchronize();
+    });
+}
+
+Batch random_batch(int64_t B, int64_t T, int64_t V) {
+    Batch batch(B, T);
+    Mt19937 rng(1);
+    for (int32_t& token : batch.inputs) token = int32_t(rng.next() % V);
+    batch.targets = batch.inputs;
+    return batch;
+}
+
+}  // namespace llmc

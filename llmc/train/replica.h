@@ -1,0 +1,58 @@
+// One rank's copy of a model: its weights on a device, the memory of its passes and, in training, its optimizer.
+#pragma once
+#include "llmc/optim/optimizer.h"
+#include "llmc/train/options.h"
+#include "llmc/train/story.h"
+
+namespace llmc {
+
+class Replica {
+public:
+    // `build` gets the weights. The ops are made first, so that their libraries load in the meantime.
+    Replica(Comm& comm, std::unique_ptr<Network> network, const Sharding& sharding, const RunShape& shape,
+            const Options& options, const std::function<ModelState()>& build);
+
+    // What it will allocate. That is what --dry-run prints, and how an unset -b or -r is chosen.
+    static MemoryPlan plan(Network& network, const Sharding& sharding, const RunShape& shape, const Options& options);
+
+    Ops& ops() { return ops_; }
+    const OptimizerArrays& arrays() const { return arrays_; }
+
+    // A batch may have any shape with no more tokens than the planned one.
+
+    // Adds the batch's losses to a total, and `scale` times their gradient to the gradients. The first micro-batch of a
+    // step overwrites the gradients instead, so they never need zeroing. In the last, the ranks add theirs up.
+    void forward_and_backward(const Batch& batch, const MicroBatch& micro, float scale);
+
+    // That total, which starts again from 0, and the sum of the squares of this rank's share of the gradients.
+    std::array<double, 2> take_losses_and_squared_gradients();
+
+    void update(const OptimizerStep& step);
+
+    // -log of the probability that the model gives each target.
+    std::vector<float> losses(const Batch& batch);
+
+    // The logits after `tokens`, which follow the `past` tokens that earlier calls left in the cache.
+    std::vector<float> next_logits(const std::vector<int32_t>& tokens, int64_t past);
+
+    // A GPU has several kernels for some ops. This times them on one batch of random tokens.
+    KernelChoices tune();
+
+private:
+    PassPlace place(int64_t first_byte = 0);
+
+    Device& device_;
+    std::unique_ptr<Network> network_;
+    const ParameterLayout& layout_;
+    RunShape shape_;
+    Ops ops_;
+    ModelState state_;
+    DeviceBuffer activations_, rotations_, totals_;
+    OptimizerArrays arrays_;
+    std::optional<Optimizer> optimizer_;
+};
+
+// Random tokens, the same on every call.
+Batch random_batch(int64_t B, int64_t T, int64_t V);
+
+}  // namespace llmc

@@ -1,0 +1,37 @@
+#include "llmc/train/story.h"
+
+#include <algorithm>
+
+namespace llmc {
+
+ParameterLayout Story::layout(const ModelShape& shape) const {
+    const auto has_family = [&](const auto& size) { return size.second.family == shape.family; };
+    if (std::none_of(sizes.begin(), sizes.end(), has_family)) {
+        throw OtherModel(
+            fmt::format("it is a {} model, which {} cannot compute; use that family's trainer", shape.family, program));
+    }
+    if (shape.variant == variant) return network(shape)->layout();
+    const auto name = [&](const std::string& of) {
+        return of.empty() ? "the unchanged " + shape.family : "the variant '" + of + "'";
+    };
+    throw OtherModel(fmt::format("it is {}, and this program is built for {}; use the trainer that wrote it",
+                                 name(shape.variant), name(variant)));
+}
+
+void Story::require_honest_name() const {
+    const std::string name = variant;
+    if (name.size() > 64 || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") != std::string::npos)
+        fail("kVariant in {}.cu is '{}'; give it at most 64 lower-case letters, digits, - and _", program, name);
+    if (!name.empty()) return;
+    ModelShape shape = sizes[0].second;
+    shape.layers = 1;
+    if (const uint32_t found = llmc::fingerprint(*network(shape)); found != fingerprint) {
+        fail(
+            "the model has been changed (its fingerprint is {:#x}, not {:#x}), and its files would pass for the "
+            "original's; "
+            "name the change in kVariant, at the top of {}.cu",
+            found, fingerprint, program);
+    }
+}
+
+}  // namespace llmc
