@@ -1,5 +1,6 @@
 # make              the CPU trainer, and the CUDA one if nvcc is here
 # make train_gpt2bf16  the CPU trainer in BF16
+# make train_llama  the Llama family's trainer; also train_llamabf16 and train_llamacu
 # make run          train a small model on this checkout's own text, on the GPU if there is one
 # make starter      GPT-2's weights, its tokenizer and Tiny Shakespeare, where the trainer looks by default
 # make install      into PREFIX
@@ -35,7 +36,7 @@ include dev/make/build.mk
 include dev/make/test.mk
 include dev/make/install.mk
 
-all: train_gpt2 $(if $(HAVE_NVCC),train_gpt2cu)
+all: train_gpt2 train_llama $(if $(HAVE_NVCC),train_gpt2cu train_llamacu)
 	@$(if $(HAVE_NVCC),:,echo "nvcc was not found, so only the CPU trainer is built: ./train_gpt2")
 
 # llm.c's `all` builds its test programs too. Ours need GoogleTest, which a plain `make` should not install.
@@ -46,10 +47,10 @@ endif
 # Each build keeps its own objects, and the program in the root is a copy, so switching PRECISION is quick.
 CUDA_BUILD := cuda-$(if $(filter BF16,$(PRECISION)),bf16,fp32)
 COPY_PROGRAM = @cmp -s $< $@ || cp -f $< $@
-train_gpt2 test_gpt2: %: build/cpu/% FORCE; $(COPY_PROGRAM)
-train_gpt2bf16 test_gpt2bf16: %bf16: build/cpu-bf16/% FORCE; $(COPY_PROGRAM)
-train_gpt2cu test_gpt2cu profile_gpt2cu: %cu: build/$(CUDA_BUILD)/% FORCE; $(COPY_PROGRAM)
-train_gpt2fp32cu test_gpt2fp32cu: %fp32cu: build/cuda-fp32/% FORCE; $(COPY_PROGRAM)
+train_gpt2 train_llama test_gpt2: %: build/cpu/% FORCE; $(COPY_PROGRAM)
+train_gpt2bf16 train_llamabf16 test_gpt2bf16: %bf16: build/cpu-bf16/% FORCE; $(COPY_PROGRAM)
+train_gpt2cu train_llamacu test_gpt2cu profile_gpt2cu: %cu: build/$(CUDA_BUILD)/% FORCE; $(COPY_PROGRAM)
+train_gpt2fp32cu train_llamafp32cu test_gpt2fp32cu: %fp32cu: build/cuda-fp32/% FORCE; $(COPY_PROGRAM)
 
 # The first GPU's compute capability, as 90; empty without a GPU or without nvcc.
 GPU = $(if $(HAVE_NVCC),$(firstword $(shell dev/make/find_cuda.sh --gpus)))
@@ -61,4 +62,4 @@ run:
 	./$(DEMO_PROGRAM) $(DEMO_FLAGS)
 
 clean:
-	rm -rf build profile_gpt2cu $(foreach p,train_gpt2 test_gpt2,$p $pbf16 $pcu $pfp32cu)
+	rm -rf build profile_gpt2cu $(foreach p,train_gpt2 train_llama test_gpt2,$p $pbf16 $pcu $pfp32cu)

@@ -41,7 +41,7 @@ void profile(RunConfig& run) {
 
 int main(int argc, char** argv) {
     using namespace llmc;
-    return run_with_flags(argc, argv, [](const CommandLine& line) {
+    return run_with_flags(argc, argv, kGPT2, [](const CommandLine& line) {
         Options flags = line.options;
         if (flags.command != Command::Train)
             fail_usage("this program profiles training; use the trainer for generate and eval");

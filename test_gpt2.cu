@@ -248,6 +248,8 @@ TEST_F(ModelTest, InitIsTheSerialStreamAtAnyStaging) {
         };
         const DeviceBuffer bulk = build(Staging::Bulk), stream = build(Staging::Stream);
         EXPECT_TRUE(close(read(device, stream.as(kPrecision)), read(device, bulk.as(kPrecision)), 0, 0));
+        const DeviceBuffer by_default = draw_weights(comm, layout, 42, kPrecision, {});
+        EXPECT_TRUE(close(read(device, by_default.as(kPrecision)), read(device, bulk.as(kPrecision)), 0, 0));
 
         const Values got = in_file_order(device, layout, bulk.as(kPrecision));
         const std::vector<float> serial = serial_init(layout.shape(), 42);

@@ -247,7 +247,7 @@ DeviceBuffer gpt2_build_from_checkpoint(Comm& comm, const Sharding& sharding, co
             for (const Range& piece : blocks[block].pieces) {
                 const size_t offset_in_file = layout.index_of(piece.begin);
                 file.skip_to(offset_in_file);
-                upload.write(piece, stored[0].dtype, [&](const Array& values) { file.read(values); });
+                upload.write(piece, blocks[block].section->dtype, [&](const Array& values) { file.read(values); });
             }
             file.verify_checksum();
         });
@@ -317,10 +317,11 @@ void gpt2_train(Replica& replica, Session& session) {
 // This is all that the commands in llmc/cli know of the model. While it names no variant, they check that its passes
 // still have the unchanged GPT-2's fingerprint.
 const Story kGPT2{"train_gpt2",
-                  kSizes,
+                  {kSizes},
                   network_of<GPT2>,
                   kVariant,
                   /*fingerprint=*/0x0,
+                  /*from_config=*/nullptr,
                   gpt2_build_from_descriptor,
                   gpt2_build_from_checkpoint,
                   gpt2_train};

@@ -215,7 +215,7 @@ private:
 
 int main(int argc, char** argv) {
     using namespace llmc;
-    return run_with_flags(argc, argv, [](const CommandLine& line) {
+    return run_with_flags(argc, argv, kGPT2, [](const CommandLine& line) {
         Bench(parse_descriptor(line.options.model.value_or("d12"), kGPT2.sizes), line.options).report();
     });
 }

@@ -135,7 +135,7 @@ build/$1/%.o: % build/$2.found
 endef
 
 define link_rule
-build/$1/train_gpt2: $(call story,$1,train_gpt2) $(objects_$1)
+build/$1/train_gpt2 build/$1/train_llama: build/$1/%: $(call story,$1,%) $(objects_$1)
 	$$(call SAY,link)
 	$$Q$$(call LINK,$1)
 endef

@@ -6,7 +6,7 @@ BIN = $(DESTDIR)$(PREFIX)/bin
 DOC = $(DESTDIR)$(PREFIX)/share/doc/train_gpt2
 DIST_NAME = train_gpt2-$(shell sed -n 's/.*kVersion = "\(.*\)";/\1/p' llmc/*/*.h)
 
-install: train_gpt2 train_gpt2bf16 $(if $(HAVE_NVCC),train_gpt2cu)
+install: $(foreach p,train_gpt2 train_llama,$p $pbf16 $(if $(HAVE_NVCC),$pcu))
 	install -D -t '$(BIN)' $^
 	install -D -m 644 -t '$(DOC)' README.md LICENSE
 	install -D -m 644 -t '$(DOC)/docs' docs/*.md
@@ -18,7 +18,7 @@ test-install: .deps/test/installed
 	$(PYTEST) dev/test/install
 
 uninstall:
-	rm -rf '$(BIN)/train_gpt2' '$(BIN)/train_gpt2bf16' '$(BIN)/train_gpt2cu' '$(DOC)'
+	rm -rf $(foreach p,train_gpt2 train_llama,'$(BIN)/$p' '$(BIN)/$pbf16' '$(BIN)/$pcu') '$(DOC)'
 
 dist:
 	@test -e .git || { echo "make dist packs the latest commit, and needs a git checkout" >&2; exit 1; }

@@ -71,7 +71,7 @@ build/faulty_io.so: dev/test/faulty_io.cpp
 	@touch $@
 
 TESTED_BUILDS := cpu cpu-bf16 cpu-checked emulated-bf16 emulated-fp32 $(if $(HAVE_NVCC),cuda-bf16 cuda-fp32)
-test-programs: build/cpu-checked-bf16/test_gpt2 build/emulated-bf16/profile_gpt2 build/cpu/bench_kernels $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
+test-programs: build/cpu-checked-bf16/test_gpt2 build/emulated-bf16/profile_gpt2 build/cpu/bench_kernels $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/train_llama build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
 
 PYTEST = env -u MAKEFLAGS -u MAKELEVEL .deps/test/bin/python -m pytest $(PYTEST_FLAGS)
 
@@ -87,7 +87,7 @@ test-golden: build/cpu/train_gpt2 build/cpu-bf16/train_gpt2 .deps/test/installed
 	$(PYTEST) -m slow
 
 # Against transformers. REFERENCE=tiny takes a random model only, and downloads none.
-test-reference: build/cpu/train_gpt2 build/emulated-fp32/train_gpt2 build/encode .deps/reference/installed
+test-reference: $(foreach b,cpu emulated-fp32,build/$b/train_gpt2 build/$b/train_llama) build/cpu-bf16/train_llama build/encode .deps/reference/installed
 	.deps/reference/bin/python -m pytest -m reference dev/test/cli/test_reference.py $(if $(filter tiny,$(REFERENCE)),-k tiny)
 	.deps/reference/bin/python -m pytest -m reference dev/test/cli/test_reference_*.py
 	$(if $(filter tiny,$(REFERENCE)),,.deps/reference/bin/python -m pytest -m reference dev/tools)
@@ -106,7 +106,7 @@ fuzz: build/fuzz/fuzz
 
 # The portable code, for aarch64. The back end's one file that needs the BLAS is left out.
 # It is compiled as C++20, where fmt checks every format string against its arguments.
-CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu $(call unity,$(HOST_FOLDERS) llmc/model) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
+CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu train_llama.cu $(call unity,$(HOST_FOLDERS) llmc/model) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
 build/aarch64/%.o: % build/compiler.found build/cross.found
 	$(call SAY,compile)
 	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) -std=c++20 $(if $(filter %/random.cpp llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@

@@ -43,6 +43,16 @@ void convert(const Array& to, const Array& from) {
     }
 }
 
+// A subnormal half is an integer times 2^-24. Any other gets a float's exponent bias, or its largest exponent.
+LLMC_VECTORIZED void widen_halves(float* to, const uint16_t* from, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint32_t magnitude = from[i] & 0x7fff, sign = uint32_t{from[i]} >> 15 << 31;
+        const uint32_t normal = (magnitude << 13) + (magnitude < 0x7c00 ? 112 << 23 : 224 << 23);
+        const auto subnormal = bit_cast<uint32_t>(float(int32_t(magnitude)) * 0x1p-24F);
+        to[i] = bit_cast<float>(sign | (magnitude < 0x400 ? subnormal : normal));
+    }
+}
+
 LLMC_VECTORIZED int64_t find_non_finite(const Array& values) {
     return values.dtype == DType::FP32 ? find_full_exponent<int32_t>(values.data, values.count, 0x7f800000)
                                        : find_full_exponent<int16_t>(values.data, values.count, 0x7f80);

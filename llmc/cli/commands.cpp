@@ -89,7 +89,7 @@ void print_settings(const RunConfig& run, const TrainingData& data, const std::s
     const Options& o = run.options;
     const RunShape& shape = run.shape;
     const auto row = [](const char* name, const std::string& value) { say("| {:<9} | {}\n", name, printable(value)); };
-    row("model", run.file ? run.file->path() : fmt::format("drawn with seed {}", run.seed));
+    row("model", run.file ? run.file->path : fmt::format("drawn with seed {}", run.seed));
     row("shape", fmt::format("{}, {} parameters", run.layout.shape().descriptor(), run.layout.parameter_count()));
     row("device", Device::is_host() ? fmt::format("{}, {} threads", device, thread_count()) : device);
     row("libraries", libraries);
@@ -194,12 +194,12 @@ int with_exit_status(bool prints_result, const std::function<void()>& work) try 
 
 }  // namespace
 
-int run_with_flags(int argc, char** argv, const std::function<void(const CommandLine&)>& work) {
+int run_with_flags(int argc, char** argv, const Story& story, const std::function<void(const CommandLine&)>& work) {
     const bool has_subcommand = argc > 1 && argv[1][0] != '-';
     return with_exit_status(has_subcommand, [&] {
         const CommandLine line = parse_command_line({argv + 1, argv + argc});
-        if (line.options.help) return say("{}", help_text(argv[0], line.options.command));
-        if (line.options.version) return say("train_gpt2 {}\n", kVersion);
+        if (line.options.help) return say("{}", help_text(argv[0], line.options.command, story));
+        if (line.options.version) return say("{} {}\n", story.program, kVersion);
         work(line);
     });
 }
@@ -220,7 +220,7 @@ int run_command(int argc, char** argv, const Story& story) {
         if (options.command == Command::Eval) return run_eval(attempt.run);
         options.init_only && !options.dry_run ? run_init_only(attempt, phases) : run_training(attempt, phases);
     };
-    return run_with_flags(argc, argv, [&](const CommandLine& line) {
+    return run_with_flags(argc, argv, story, [&](const CommandLine& line) {
         story.require_honest_name();
         with_process_group(line, build_precision(),
                            [&](const Placement& placement) { start_or_resume(line, story, placement, dispatch); });

@@ -10,7 +10,7 @@ namespace llmc {
 int run_command(int argc, char** argv, const Story& story);
 
 // For other programs that take the trainer's flags: parses them, answers --help and --version, and calls `work`.
-int run_with_flags(int argc, char** argv, const std::function<void(const CommandLine&)>& work);
+int run_with_flags(int argc, char** argv, const Story& story, const std::function<void(const CommandLine&)>& work);
 
 void run_generate(RunConfig& run);
 void run_eval(RunConfig& run);

@@ -47,7 +47,7 @@ constexpr Flag heading(const char* title) { return {"", "", "", {}, 0, {}, title
 // clang-format off
 constexpr Flag kFlags[] = {
     heading("Model and data"),
-    {"-e",  "--model",          "MODEL",  &O::model,          kAny, {}, "a model file, a run's folder, RUN@STEP or RUN@best; d6 ... d84; gpt3:c384 ... gpt3:c12288; or any shape, as gpt2:l4,c128,h4,t256,v257"},
+    {"-e",  "--model",          "MODEL",  &O::model,          kAny, {}, "a model file, a run's folder, RUN@STEP or RUN@best; "},
     {"-i",  "--train-data",     "GLOB",   &O::train_data,     kPath | kEval, {}, "a file, a folder or a pattern of token shards or plain text"},
     {"",    "--mix",            "PATTERN=WEIGHT", &O::mix,    kPath, {1e-9, 1e15}, "in place of -i, and repeatable: rows are drawn from the sources in these proportions"},
     {"-j",  "--val-data",       "GLOB",   &O::val_data,       kPath | kEval, {}, "the same, for validation; unset, the validation split of -i, or a tenth of its text"},
@@ -448,28 +448,38 @@ std::vector<std::string> flags_that_ranks_share(const CommandLine& line) {
 
 std::string value_text(Schedule::Kind kind) { return text_of(kind, flag_of(&O::schedule)); }
 
-std::string help_text(const std::string& program, Command command) {
+std::string help_text(const std::string& program, Command command, const Story& story) {
     constexpr size_t kIndent = 32, kWidth = 100;
-    constexpr const char* kIntroductions[] = {
-        "Trains a GPT-2. Takes the flags and the files of llm.c's train_gpt2cu.\n\n"
-        "  $ -e gpt2:l4,c128,h4,t256,v257 -i notes.txt -x 1000 -l 2e-3 -o run\n"
-        "  $ -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n"
-        "  $ -o run -y 1        go on with that run\n"
-        "  $ generate --help    continue a prompt\n"
-        "  $ eval --help        loss, perplexity and HellaSwag\n"
-        "  $ inspect PATH       describe and verify a model, a state, a shard or a run's folder\n",
+    const std::string example(story.sizes.example, strchr(story.sizes.example, ' '));
+    const std::string training =
+        story.from_config ? "Trains or tunes a model of the Llama family.\n\n"
+                            "  $ -e SmolLM2-135M -i notes.txt -l 1e-4 -o run\n"
+                          : "Trains a GPT-2. Takes the flags and the files of llm.c's train_gpt2cu.\n\n"
+                            "  $ -e d12 -i 'data/*_train_*.bin' -j 'data/*_val_*.bin' -b 64 -d 524288 -o run\n";
+    std::string models = story.from_config ? "a Hugging Face folder; " : "";
+    for (const auto& [name, shape] : story.sizes.names) models += name + " ";
+    models += "or any shape, as " + example;
+    const std::string introductions[] = {
+        training + "  $ -e " + example +
+            " -i notes.txt -x 1000 -l 2e-3 -o run\n"
+            "  $ -o run -y 1        go on with that run\n"
+            "  $ generate --help    continue a prompt\n"
+            "  $ eval --help        loss, perplexity and HellaSwag\n"
+            "  $ inspect PATH       describe and verify a model, a state, a shard or a run's folder\n",
         "Continues a prompt.\n\n  $ generate -e run --prompt 'Once upon a time' --temperature 0.8 --top-k 50\n",
         "Scores a model on every token of the data (-i or -j) unless -m limits it, and on HellaSwag.\n\n"
         "  $ eval -e run -i held_out.txt --json\n"};
     std::string text, pending_heading;
-    for (const char c : std::string_view(kIntroductions[int(command)])) text += c == '$' ? program : std::string{c};
+    for (const char c : introductions[int(command)]) text += c == '$' ? program : std::string{c};
     for (const Flag& flag : kFlags) {
         if (is_heading(flag)) pending_heading = fmt::format("\n{}\n", flag.help);
         if (!applies_to(flag, command)) continue;
         text += std::exchange(pending_heading, "");
         const std::string standard = *flag.value ? value_text({}, flag) : "";
-        text += wrap(fmt::format("  {:<4}{} {}", flag.short_name, flag.long_name, flag.value),
-                     flag.help + (standard.empty() ? "" : " [" + standard + "]"), kIndent, kWidth);
+        text += wrap(
+            fmt::format("  {:<4}{} {}", flag.short_name, flag.long_name, flag.value),
+            flag.help + (&flag == &flag_of(&O::model) ? models : "") + (standard.empty() ? "" : " [" + standard + "]"),
+            kIndent, kWidth);
     }
     return text +
            "\nDefaults are in brackets. Exit status: 0 done, 1 failed, 2 bad usage, 128 + N stopped by signal N.\n";

@@ -27,6 +27,6 @@ CommandLine resumed_command_line(const CommandLine& line, const RunRecord& recor
 std::vector<std::string> flags_that_ranks_share(const CommandLine& line);
 
 std::string value_text(Schedule::Kind kind);
-std::string help_text(const std::string& program, Command command);
+std::string help_text(const std::string& program, Command command, const Story& story);
 
 }  // namespace llmc

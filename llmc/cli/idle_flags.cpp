@@ -24,7 +24,9 @@ void refuse_saving_without_folder(const Options& o) {
 void refuse_other_model(const RunConfig& run) {
     if (!run.options.model || !is_descriptor(*run.options.model, run.story.sizes)) return;
     const ModelShape asked = parse_descriptor(*run.options.model, run.story.sizes), &has = run.layout.shape();
-    if (asked.layers == has.layers && asked.channels == has.channels && asked.heads == has.heads) return;
+    if (asked.layers == has.layers && asked.channels == has.channels && asked.heads == has.heads &&
+        asked.family == has.family)
+        return;
     fail_usage("-e {} is not the checkpoint's model, which is {}; leave -e out to go on with that, or start a new run",
                *run.options.model, has.descriptor());
 }

@@ -49,8 +49,15 @@ uint32_t fingerprint(Network& network) {
         if (y.op != Op::Statistics)
             text += fmt::format("{} {} {} {:g}\n", t.describe(y), y.width, y.input ? y.input->index : -1, y.epsilon);
     }
-    for (const float x : {-4.F, -1.5F, -0.25F, 0.75F, 2.F, 30.F})
-        text += fmt::format("{:.4f}\n", activation(x, [](float z) { return 1 / (1 + expf(-z)); }));
+    const auto uses = [&](Op op) {
+        return std::any_of(t.values.begin(), t.values.end(), [&](const Value& y) { return y.op == op; });
+    };
+    const auto sigmoid = [](float x) { return 1 / (1 + expf(-x)); };
+    for (const float x : {-4.F, -1.5F, -0.25F, 0.75F, 2.F, 30.F}) {
+        if (uses(Op::Gelu)) text += fmt::format("{:.4f}\n", activation(x, sigmoid));
+        if (uses(Op::SwiGlu)) text += fmt::format("{:.3f}\n", swiglu(x, 2, sigmoid));
+    }
+    for (const float frequency : network.frequencies) text += fmt::format("{:.3g}\n", frequency);
     return uint32_t(Checksum().add(text.data(), int64_t(text.size())).value());
 }
 

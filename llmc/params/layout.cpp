@@ -28,13 +28,14 @@ ParameterLayout::ParameterLayout(const ModelShape& shape, const std::vector<Tens
     // An untied head then lies beside the embedding, and does not swell the last layers' bucket of gradients.
     std::vector<size_t> order(table.size());
     std::iota(order.begin(), order.end(), 0);
-    std::stable_partition(order.begin(), order.end(),
-                          [&](size_t row) { return table[row].shape[1] > 0 && !strchr(table[row].name, '*'); });
+    std::stable_partition(order.begin(), order.end(), [&](size_t row) {
+        return table[row].shape[1] > 0 && table[row].name.find('*') == std::string::npos;
+    });
     for (const size_t row : order) {
         const TensorSpec& spec = table[row];
         places_[row] = tensors_.size();
         std::vector<size_t>& same_name = rows_named[spec.name];
-        const int64_t layer = strchr(spec.name, '*') ? int64_t(same_name.size()) : -1;
+        const int64_t layer = spec.name.find('*') != std::string::npos ? int64_t(same_name.size()) : -1;
         const bool matrix = spec.shape[1] > 0;
         const int64_t rows = matrix ? spec.shape[0] : 1, columns = spec.shape[matrix ? 1 : 0];
         const int64_t drawn = spec.init.sigma == 0 ? 0 : (spec.used_rows > 0 ? spec.used_rows : rows) * columns;
@@ -93,13 +94,36 @@ std::string ParameterLayout::name_at_index(int64_t index) const {
     return fmt::format("{}[{}]", tensor.name(), index - tensor.first_index);
 }
 
+std::vector<TensorPart> ParameterLayout::parts() const {
+    std::vector<TensorPart> parts;
+    for (const size_t i : file_order_) {
+        const TensorSpec& spec = tensors_[i].spec;
+        const std::string name = tensors_[i].name();
+        const size_t open = name.find('{'), close = name.find('}');
+        size_t word = open + 1;
+        int64_t index = tensors_[i].first_index;
+        for (const int64_t rows :
+             spec.parts[0] > 0 ? spec.parts : Parts{spec.used_rows > 0 ? spec.used_rows : spec.shape[0]}) {
+            if (rows == 0) break;
+            TensorPart& part = parts.emplace_back(
+                TensorPart{name, {rows}, {index, index + rows * std::max<int64_t>(spec.shape[1], 1)}});
+            if (spec.shape[1] > 0) part.shape.push_back(spec.shape[1]);
+            index = part.indices.end;
+            if (open == std::string::npos) continue;
+            const size_t end = name.find_first_of(",}", word);
+            part.name.replace(open, close + 1 - open, name, word, end - word);
+            word = end + 1;
+        }
+    }
+    return parts;
+}
+
 std::string ParameterLayout::table_text() const {
     std::string text;
-    for (const size_t i : file_order_) {
-        const ParameterTensor& tensor = tensors_[i];
-        const auto [rows, columns] = tensor.spec.shape;
-        text += fmt::format("{} {} {}{}\n", tensor.name(), tensor.first_index, rows,
-                            columns > 0 ? fmt::format(" {}", columns) : "");
+    for (const TensorPart& part : parts()) {
+        text += part.name + " " + std::to_string(part.indices.begin);
+        for (const int64_t extent : part.shape) text += " " + std::to_string(extent);
+        text += "\n";
     }
     return text;
 }

@@ -22,13 +22,24 @@ struct Init {
     static constexpr Init constant(float value) { return {0, value}; }
 };
 
+// The rows of each of the tensors that one row of the table joins; the rest are 0.
+using Parts = std::array<int64_t, 3>;
+
 // One row of the table.
 struct TensorSpec {
-    const char* name;              // a "*" stands for the layer: the table has that row once for each
+    std::string name;              // a "*" stands for the layer: the table has that row once for each
     std::array<int64_t, 2> shape;  // {rows, columns}, or {columns} for a vector
     Init init;
     bool decay;
     int64_t used_rows = 0;  // if given, the rows after these are padding, and stay zero
+    Parts parts{};          // if given, the name lists theirs in braces, as in "{q,k,v}_proj"
+};
+
+// A tensor as other programs know it: without padding, and on its own.
+struct TensorPart {
+    std::string name;
+    std::vector<int64_t> shape;
+    Range indices;
 };
 
 struct ParameterTensor {
@@ -68,7 +79,9 @@ public:
     int64_t draws_before(int64_t offset) const;      // that one thread would make on its way to this element
     std::string name_at_index(int64_t index) const;  // "h.3.mlp.c_fc.weight[17]"
 
-    // A line for each tensor, in the order of a file: its name, its first index, and its shape.
+    std::vector<TensorPart> parts() const;  // in the order of a file
+
+    // A line for each of those: its name, its first index, and its shape.
     std::string table_text() const;
 
     // These return pieces: ranges that lie within one tensor's values.

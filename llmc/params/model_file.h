@@ -8,11 +8,20 @@
 
 namespace llmc {
 
+// A model that is ready to be loaded, from a file of ours or from a Hugging Face folder.
+struct StoredModel {
+    std::string path;  // of that file, or of the folder's config.json
+    ParameterLayout layout;
+    ModelTraits traits;
+    StoredArray weights;
+};
+
 struct ModelFile {
     // Checks the header and the size, and reads no weights yet.
     ModelFile(const std::string& path, const LayoutOf& layout_of);
 
     const std::string& path() const { return weights.file->path(); }
+    operator StoredModel() const { return {path(), layout, traits, {weights}}; }
 
     FileSection weights;
     BinHeader header;

@@ -13,7 +13,6 @@ namespace llmc {
 namespace {
 
 constexpr int64_t kVocabularyPadding = 128;
-constexpr const char* kExample = "gpt2:l4,c128,h4,t256,v257 (layers, channels, heads, context, vocabulary)";
 
 constexpr std::pair<const char*, int64_t ModelShape::*> kSizeKeys[] = {{"l", &ModelShape::layers},
                                                                        {"c", &ModelShape::channels},
@@ -47,15 +46,21 @@ std::set<std::string> read_parts(ModelShape& shape, const std::string& text, Bad
     return seen;
 }
 
-ModelShape parse_written_out(const std::string& text, ModelShape shape) {
+ModelShape parse_written_out(const std::string& text, const ModelShape& kin, const Shapes& shapes) {
     const auto bad = [&](const std::string& part) {
-        fail_usage("-e {}: '{}' is repeated, or is not one of l, c, h, t, v with a number; write it like {}", text,
-                   part, kExample);
+        std::string keys = "l, c, h, t, v";
+        for (const std::string& key : shapes.settings) keys += ", " + key;
+        fail_usage("-e {}: '{}' is repeated, or is not one of {} with a number; write it like {}", text, part, keys,
+                   shapes.example);
     };
+    ModelShape shape{0, 0, 0, kin.context, kin.vocabulary, 0, kin.family};
     const std::set<std::string> seen = read_parts(shape, text, bad);
-    for (const auto& [key, value] : shape.settings) bad(fmt::format("{}{}", key, value));
+    for (const auto& [key, value] : shape.settings) {
+        if (std::count(shapes.settings.begin(), shapes.settings.end(), key) == 0) bad(fmt::format("{}{}", key, value));
+    }
     for (const char* required : {"l", "c", "h"}) {
-        if (seen.count(required) == 0) fail_usage("-e {}: '{}' is missing; write it like {}", text, required, kExample);
+        if (seen.count(required) == 0)
+            fail_usage("-e {}: '{}' is missing; write it like {}", text, required, shapes.example);
     }
     shape.padded_vocabulary = round_up(shape.vocabulary, kVocabularyPadding);
     if (const auto problem = shape.problem()) fail_usage("-e {}: {}", text, *problem);
@@ -93,6 +98,9 @@ std::optional<std::string> ModelShape::problem() const {
         if (value < least || value > most)
             return fmt::format("the {} is {}, and must be from {} to {}", name, value, least, most);
     }
+    for (const auto& [key, value] : settings) {
+        if (value < 0) return fmt::format("the setting {} is {}, and must not be negative", key, value);
+    }
     if (key_heads() < 1 || heads % key_heads() != 0)
         return fmt::format("{} key heads do not divide {} heads", key_heads(), heads);
     const bool stated = settings.count("d") != 0;
@@ -104,26 +112,41 @@ std::optional<std::string> ModelShape::problem() const {
                        stated ? "" : fmt::format("{} / {} = ", channels, heads), head_size(), kMaxHeadSize);
 }
 
-ModelShape parse_descriptor(const std::string& text, NamedShapes names, int64_t vocabulary) {
-    for (size_t i = 0; vocabulary > 0 && i < names.size(); i++) {
-        names[i].second.vocabulary = vocabulary;
-        names[i].second.padded_vocabulary = round_up(vocabulary, kVocabularyPadding);
+ModelShape described(const std::string& descriptor) {
+    ModelShape shape;
+    shape.family = descriptor.substr(0, descriptor.find(':'));
+    read_parts(shape, descriptor, [&](const std::string& part) { fail("'{}' in {} is no setting", part, descriptor); });
+    shape.padded_vocabulary = round_up(shape.vocabulary, kVocabularyPadding);
+    return shape;
+}
+
+const ModelShape* Shapes::first_of(const std::string& family) const {
+    const auto found =
+        std::find_if(names.begin(), names.end(), [&](const auto& name) { return name.second.family == family; });
+    return found == names.end() ? nullptr : &found->second;
+}
+
+ModelShape parse_descriptor(const std::string& text, Shapes shapes, int64_t vocabulary) {
+    for (auto& [name, shape] : shapes.names) {
+        if (vocabulary > 0) shape.padded_vocabulary = round_up(shape.vocabulary = vocabulary, kVocabularyPadding);
     }
     if (text == "gpt3:c5140")  // llm.c lists it, and cannot run it either
         fail_usage("-e gpt3:c5140: heads of 128 do not divide 5140 channels; use -e gpt2:l40,c5120,h40,t2048");
     const bool prefixed_name = starts_with(text, "gpt2:d");
     std::string all_names;
-    for (const auto& [name, shape] : names) {
+    for (const auto& [name, shape] : shapes.names) {
         if (name == text || (prefixed_name && "gpt2:" + name == text)) return shape;
         all_names += name + " ";
     }
-    if (starts_with(text, "gpt2:") && !prefixed_name) return parse_written_out(text, names[0].second);
+    const ModelShape* kin =
+        text.find(':') == std::string::npos ? nullptr : shapes.first_of(text.substr(0, text.find(':')));
+    if (kin && !prefixed_name) return parse_written_out(text, *kin, shapes);
     fail_usage("-e {} is neither a file nor a descriptor; use a model file, one of {}or a shape such as {}", text,
-               all_names, kExample);
+               all_names, shapes.example);
 }
 
-bool is_descriptor(const std::string& text, const NamedShapes& names) try {
-    parse_descriptor(text, names);
+bool is_descriptor(const std::string& text, const Shapes& shapes) try {
+    parse_descriptor(text, shapes);
     return true;
 } catch (const UsageError&) {
     return false;

@@ -37,12 +37,22 @@ struct ModelShape {
     std::optional<std::string> problem() const;
 };
 
-using NamedShapes = std::vector<std::pair<std::string, ModelShape>>;
+// The shape that a well-formed descriptor gives in full.
+ModelShape described(const std::string& descriptor);
+
+// What -e takes in place of a file.
+struct Shapes {
+    std::vector<std::pair<std::string, ModelShape>> names;  // their families may also be written out
+    std::vector<std::string> settings{};                    // that a written-out shape may have
+    const char* example = "gpt2:l4,c128,h4,t256,v257 (layers, channels, heads, context, vocabulary)";
+
+    const ModelShape* first_of(const std::string& family) const;  // null if no name has that family
+};
 
 // Takes one of the names, or a shape that is written out as descriptor() writes it. Its context and vocabulary
-// default to those of the first name. Given a `vocabulary`, that serves unless the text has its own. Anything else is a
-// usage error.
-ModelShape parse_descriptor(const std::string& text, NamedShapes names, int64_t vocabulary = 0);
-bool is_descriptor(const std::string& text, const NamedShapes& names);
+// default to those of its family's first name. Given a `vocabulary`, that serves unless the text has its own. Anything
+// else is a usage error.
+ModelShape parse_descriptor(const std::string& text, Shapes shapes, int64_t vocabulary = 0);
+bool is_descriptor(const std::string& text, const Shapes& shapes);
 
 }  // namespace llmc

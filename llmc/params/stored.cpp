@@ -68,12 +68,17 @@ StoredBlocks::Reader::Reader(StoredBlocks& blocks, size_t i)
 
 // The values are checked while they are still in the processor's cache, which makes the checks nearly free.
 void StoredBlocks::Reader::read(const Array& values) {
+    const int64_t bytes = section_.half ? 2 * values.count : values.bytes();
+    thread_local std::vector<uint16_t> halves;
+    if (section_.half) halves.resize(std::max<size_t>(halves.size(), values.count));
+    void* stored = section_.half ? static_cast<void*>(halves.data()) : values.data;
     try {
-        if (fetched_) memcpy(values.data, std::exchange(fetched_, fetched_ + values.bytes()), values.bytes());
-        if (!fetched_) section_.file->read_at(section_.byte_of(next_index_), values.data, values.bytes());
+        if (fetched_) memcpy(stored, std::exchange(fetched_, fetched_ + bytes), bytes);
+        if (!fetched_) section_.file->read_at(section_.byte_of(next_index_), stored, bytes);
     } catch (const Error& error) {
         throw DamagedFile(error.what());
     }
+    if (section_.half) widen_halves(reinterpret_cast<float*>(values.data), halves.data(), values.count);
     if (!section_.checksums.empty()) checksum_.add(values.data, values.bytes());
     if (const int64_t bad = find_non_finite(values); bad >= 0) {
         throw DamagedFile(fmt::format("'{}' holds NaN or infinity at {}; use an earlier file", section_.file->path(),
@@ -106,7 +111,7 @@ void read_stored(const Array& into, const ParameterLayout& layout, const RangeSe
         StoredBlocks::Reader file(blocks, i);
         for (const Range& piece : blocks[i].pieces) {
             const Array to = held.part_of(into, piece);
-            const DType dtype = array[0].dtype;
+            const DType dtype = blocks[i].section->dtype;
             std::vector<std::byte> unconverted(dtype == to.dtype ? 0 : to.count * size_of(dtype));
             const Array values{unconverted.empty() ? to.data : unconverted.data(), dtype, to.count};
             file.skip_to(layout.index_of(piece.begin));

@@ -24,12 +24,13 @@ struct FileSection {
     DType dtype = DType::FP32;
     Range indices;
     std::vector<uint64_t> checksums;  // one for each block; none in llm.c's files
+    bool half = false;                // the file holds FP16, which is read as FP32
 
-    int64_t bytes() const { return indices.size() * size_of(dtype); }
-    int64_t byte_of(int64_t index) const { return first_byte + (index - indices.begin) * size_of(dtype); }
+    int64_t bytes() const { return byte_of(indices.end) - first_byte; }
+    int64_t byte_of(int64_t index) const { return first_byte + (index - indices.begin) * (half ? 2 : size_of(dtype)); }
 };
 
-// Sections of one dtype that cover every parameter once.
+// Sections that cover every parameter once. Only a Hugging Face model's may differ in dtype.
 using StoredArray = std::vector<FileSection>;
 
 // Which rank reads what. If the array is one section, each takes a run of whole blocks, so that together they read

@@ -45,7 +45,7 @@ ModelState restore_state(Comm& comm, const RunConfig& run) {
 ModelState build_state(Comm& comm, const RunConfig& run) {
     if (run.resumed) return restore_state(comm, run);
     ModelState state;
-    state.weights = run.file ? run.story.load(comm, run.sharding, {run.file->weights}, run.precision, run.transfer,
+    state.weights = run.file ? run.story.load(comm, run.sharding, run.file->weights, run.precision, run.transfer,
                                               "loading the weights", false)
                              : run.story.draw(comm, run.layout, run.seed, run.precision, run.transfer);
     return state;

@@ -62,8 +62,8 @@ void set_aside_earlier_run(const RunFolder& folder, const RunConfig& run) {
     std::vector<int64_t> steps = found.complete;
     steps.insert(steps.end(), found.interrupted.begin(), found.interrupted.end());
     // A bare model of step 0 that this run starts from belongs to this run.
-    const bool own_start = run.file && same_file(run.file->path(), folder.model_path(0)) &&
-                           run.file->weights.dtype == run.precision && run.save_precision == run.precision;
+    const bool own_start = run.file && same_file(run.file->path, folder.model_path(0)) &&
+                           run.file->weights[0].dtype == run.precision && run.save_precision == run.precision;
     std::copy_if(found.unmarked.begin(), found.unmarked.end(), std::back_inserter(steps),
                  [&](int64_t step) { return step > 0 || !own_start; });
     if (steps.empty() && !exists(folder.log_path()) && !exists(folder.metrics_path())) return;

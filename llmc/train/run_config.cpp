@@ -18,7 +18,8 @@ StateFormat state_format(const Options& options, DType precision) {
     return StateFormat::lean();
 }
 
-RunShape run_shape(const Options& o, const ModelShape& model, const ModelTraits& traits, DType precision) {
+RunShape run_shape(const Options& o, const ParameterLayout& layout, const ModelTraits& traits, DType precision) {
+    const ModelShape& model = layout.shape();
     const int64_t B = o.command == Command::Generate ? 1 : o.batch.value_or(kDefaultBatch);
     const int64_t length = o.command == Command::Train ? model.context : traits.length(model);
     const int64_t T = o.seq_len.value_or(std::min(kDefaultSeqLen, length));
@@ -40,6 +41,11 @@ RunShape run_shape(const Options& o, const ModelShape& model, const ModelTraits&
             "--fp8 needs the channels and -t to be multiples of 16, and they are {} and {}; change them, or use "
             "--fp8=0",
             model.channels, T);
+    }
+    for (const ParameterTensor& tensor : layout.tensors()) {
+        if (!o.fp8 || !tensor.is_layer_matrix() || (tensor.rows % 16 == 0 && tensor.columns % 16 == 0)) continue;
+        fail_usage("--fp8 needs sizes in multiples of 16, and {} is {} x {}; change them, or use --fp8=0",
+                   tensor.name(), tensor.rows, tensor.columns);
     }
     RunShape shape{B, T, o.recompute.value_or(Recompute::Gelu), state_format(o, precision)};
     shape.window = o.sample_every > 0 ? std::min(T, o.sample_length) : 0;
@@ -74,10 +80,10 @@ RunConfig::RunConfig(Options asked, const Story& story, const Placement& placeme
       story(story),
       placement(placement),
       resumed(resumed),
-      file(resumed ? resumed->model : open_if_file(options, story)),
+      file(resumed ? StoredModel(resumed->model) : open_if_file(options, story)),
       layout(file ? file->layout : story.layout(drawn_shape(options, story))),
       sharding(layout, group.world(), options.zero_stage.value_or(0), options.optimizer == OptimizerKind::Muon),
-      shape(run_shape(options, layout.shape(), traits, build_precision())),
+      shape(run_shape(options, layout, traits, build_precision())),
       tokens_per_step(step_tokens(*this)),
       save_precision(options.save_precision == SavePrecision::Fp32 ? DType::FP32 : DType::BF16),
       transfer{options.staging, int64_t(std::ceil(options.host_memory * kGiB)), placement.ranks_on_host} {

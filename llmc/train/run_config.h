@@ -36,9 +36,9 @@ struct RunConfig {
     const Story& story;
     const Placement placement;
     ProcessGroup& group = placement.group;
-    const Checkpoint* resumed;      // null for a fresh run
-    std::string parent;             // with --from, the folder of `resumed`, which is then not this run's
-    std::optional<ModelFile> file;  // absent if the weights are to be drawn
+    const Checkpoint* resumed;        // null for a fresh run
+    std::string parent;               // with --from, the folder of `resumed`, which is then not this run's
+    std::optional<StoredModel> file;  // absent if the weights are to be drawn
     ParameterLayout layout;
     ModelTraits traits = file ? file->traits : ModelTraits::drawn(layout.shape());  // as the run begins
     Sharding sharding;

@@ -1,12 +1,9 @@
 #include "llmc/train/story.h"
 
-#include <algorithm>
-
 namespace llmc {
 
 ParameterLayout Story::layout(const ModelShape& shape) const {
-    const auto has_family = [&](const auto& size) { return size.second.family == shape.family; };
-    if (std::none_of(sizes.begin(), sizes.end(), has_family)) {
+    if (!sizes.first_of(shape.family)) {
         throw OtherModel(
             fmt::format("it is a {} model, which {} cannot compute; use that family's trainer", shape.family, program));
     }
@@ -23,9 +20,14 @@ void Story::require_honest_name() const {
     if (name.size() > 64 || name.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789_-") != std::string::npos)
         fail("kVariant in {}.cu is '{}'; give it at most 64 lower-case letters, digits, - and _", program, name);
     if (!name.empty()) return;
-    ModelShape shape = sizes[0].second;
-    shape.layers = 1;
-    if (const uint32_t found = llmc::fingerprint(*network(shape)); found != fingerprint) {
+    uint32_t found = 0;
+    for (const auto& [size, full] : sizes.names) {
+        if (sizes.first_of(full.family) != &full) continue;
+        ModelShape shape = full;
+        shape.layers = 1;
+        found = 31 * found + llmc::fingerprint(*network(shape));
+    }
+    if (found != fingerprint) {
         fail(
             "the model has been changed (its fingerprint is {:#x}, not {:#x}), and its files would pass for the "
             "original's; "

@@ -97,7 +97,7 @@ int64_t vocabulary_to_draw(const Options& options) {
 
 Tokenizer find_tokenizer(const RunConfig& run) {
     std::vector<std::string> folders = data_folders(run.options, first_data_file(run.options));
-    if (run.file) folders.insert(folders.begin(), folder_of(run.file->path()));
+    if (run.file) folders.insert(folders.begin(), folder_of(run.file->path));
     return {run.options.tokenizer, folders, run.layout.shape().vocabulary, run.options.special_tokens};
 }
 
@@ -105,11 +105,11 @@ void require_models_own(const RunConfig& run, const Tokenizer& tokenizer) {
     // Models pad their vocabulary by a few hundred rows.
     const int64_t V = run.layout.shape().vocabulary, tokens = int64_t(tokenizer.size());
     if (!run.file || run.resumed || tokens == 0 || V - tokens < 1024) return;
-    if (Tokenizer("", {folder_of(run.file->path())}, V).has_tokens_of(tokenizer)) return;
+    if (Tokenizer("", {folder_of(run.file->path)}, V).has_tokens_of(tokenizer)) return;
     fail(
         "the tokenizer '{}' has {} tokens, and '{}' was trained with one of {}; prepare the data with the model's own, "
         "or put this one beside the model if it is that",
-        tokenizer.describe(), tokens, run.file->path(), V);
+        tokenizer.describe(), tokens, run.file->path, V);
 }
 
 void require_same_tokenizer(const RunConfig& run, const Tokenizer& tokenizer, const Input& input) {

@@ -147,7 +147,7 @@ void require_same_inputs(const RunConfig& run, const TrainingData& data) {
     for (const MixFlag& source : run.options.mix) weights += fmt::format(" {}", source.weight);
     run.group.require_same({
         fmt::format("the model {}, {}", run.layout.shape().descriptor(),
-                    run.file ? name_of(run.file->weights.dtype) : "drawn"),
+                    run.file ? name_of(run.file->weights[0].dtype) : "drawn"),
         fmt::format("training data (-i) of {} tokens with the fingerprint {}", data.tokens,
                     digest(bytes_of(data.fingerprints))),
         weights.empty() ? "no --mix" : "--mix with the weights" + weights,
