@@ -77,6 +77,20 @@ struct LinearWeights {
     In<1> bias;        // (O)
 };
 
+// LoRA's addition to a linear layer: scale * x a^T b^T. A layer that joins several, such as q, k and v, has a pair for
+// each part. Their a lie one below the other, and so do their b.
+struct Adapter {
+    In<2> a, b;                    // (parts * R, I) and (O, R)
+    std::array<int64_t, 3> parts;  // the outputs of each; 0 past the last
+    float scale;
+
+    // Calls use(the part's first row of a, its first row of b, its outputs).
+    template <class Use>
+    void for_each_part(Use use) const {
+        for (int64_t p = 0, first = 0; first < b.shape[0]; first += parts[p++]) use(p * b.shape[1], first, parts[p]);
+    }
+};
+
 struct NormWeights {
     In<1> gain, bias;  // (C)
     float epsilon = 1e-5F;
@@ -189,6 +203,7 @@ struct OpsConfig {
     int gelu_fusion = 0;            // GELU inside the product: 0 no, 1 forward, 2 both passes, -1 as tuned
     bool exact_gelu = false;        // x Phi(x), in place of the activation in llmc/formulas.h
     int64_t spare_bytes = 0;        // the size of attention_backward's `spare`
+    int64_t largest_adapter = 0;    // in elements, of any a or b
     int64_t muon_elements = 0;      // of workspace, for the largest MatrixBatch
     bool keep_fp8_weights = false;  // from one update to the next, instead of quantising them for each product
     std::vector<std::array<int64_t, 2>> fp8_weights{};  // the shape of every weight whose products run in FP8
@@ -256,8 +271,15 @@ public:
     // y (N, O) = x w^T + bias
     void linear(Out<2> y, OperandIn x, const LinearWeights& w);
 
-    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to another op.
+    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to another op. A frozen layer's dw is absent.
     void linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, OperandIn w);
+
+    // u (N, parts * R) = scale x a^T, and then each part of y += its part of u times its b^T.
+    void adapt(Out<2> y, Out<2> u, In<2> x, const Adapter& adapter);
+
+    // du = scale dy b, part by part; dx += du a; da += du^T x; db += dy^T u, part by part.
+    void adapt_backward(Out<2> dx, Out<2> du, const Grad<2>& da, const Grad<2>& db, In<2> dy, In<2> u, In<2> x,
+                        const Adapter& adapter);
 
     // dbias += the sum of dy's rows. It leaves dy's values as they are, and records their amax.
     void add_bias_gradient(const Grad<1>& dbias, OperandOut dy);

@@ -90,6 +90,10 @@ void print_settings(const RunConfig& run, const TrainingData& data, const std::s
     const RunShape& shape = run.shape;
     const auto row = [](const char* name, const std::string& value) { say("| {:<9} | {}\n", name, printable(value)); };
     row("model", run.file ? run.file->path : fmt::format("drawn with seed {}", run.seed));
+    if (run.start.base)
+        row("base",
+            fmt::format("{}, {} frozen parameters", run.start.base->weights.empty() ? "drawn" : run.start.base->path,
+                        run.start.base->layout.parameter_count()));
     row("shape", fmt::format("{}, {} parameters", run.layout.shape().descriptor(), run.layout.parameter_count()));
     row("device", Device::is_host() ? fmt::format("{}, {} threads", device, thread_count()) : device);
     row("libraries", libraries);

@@ -48,6 +48,9 @@ constexpr Flag heading(const char* title) { return {"", "", "", {}, 0, {}, title
 constexpr Flag kFlags[] = {
     heading("Model and data"),
     {"-e",  "--model",          "MODEL",  &O::model,          kAny, {}, "a model file, a run's folder, RUN@STEP or RUN@best; "},
+    {"",    "--lora",           "R",      &O::lora,           kRun, {0, kMaxRank}, "train adapters of this rank on the blocks' linear layers, and nothing else; 0 trains the whole model"},
+    {"",    "--lora-alpha",     "A",      &O::lora_alpha,     kRun, {1e-6, 1e6}, "the adapters are scaled by A / R; unset, A is 2R"},
+    {"",    "--base",           "MODEL",  &O::base,           kAny, {}, "where the base model of saved adapters is now, if it is not found"},
     {"-i",  "--train-data",     "GLOB",   &O::train_data,     kPath | kEval, {}, "a file, a folder or a pattern of token shards or plain text"},
     {"",    "--mix",            "PATTERN=WEIGHT", &O::mix,    kPath, {1e-9, 1e15}, "in place of -i, and repeatable: rows are drawn from the sources in these proportions"},
     {"-j",  "--val-data",       "GLOB",   &O::val_data,       kPath | kEval, {}, "the same, for validation; unset, the validation split of -i, or a tenth of its text"},

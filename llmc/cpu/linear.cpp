@@ -54,10 +54,12 @@ void backward(Out<2> dx, const Grad<2>& dw, In<2> dy, In<2> x, In<2> w, const Fi
     const int64_t N = x.shape[0], I = x.shape[1], O = dy.shape[1];
     // The library adds to an FP32 gradient itself. A BF16 one needs stochastic rounding.
     const bool lean = dw.dtype == DType::BF16;
-    parallel_gemm({dw.data, dw.dtype, O * I}, {{dy.data, O, true}, {x.data, I}, O, I, N, !lean && !dw.begins},
-                  [&](float* sums, int64_t offset, int64_t /*column*/, int64_t count) {
-                      if (lean) add_to_gradient(dw, offset, sums, count);
-                  });
+    const auto store_dw = [&](float* sums, int64_t offset, int64_t /*column*/, int64_t count) {
+        if (lean) add_to_gradient(dw, offset, sums, count);
+    };
+    if (dw.data)
+        parallel_gemm({dw.data, dw.dtype, O * I}, {{dy.data, O, true}, {x.data, I}, O, I, N, !lean && !dw.begins},
+                      store_dw);
     parallel_gemm(array_of(dx.data, N * I), {{dy.data, O}, {w.data, I}, N, I, O}, store_dx);
 }
 

@@ -66,7 +66,8 @@ void set_pointers(cublasLtMatmulDesc_t operation, const Gemm& g) {
 cublasLtMatrixLayout_t make_layout(const Factor& matrix, int64_t rows, int64_t columns, int32_t batch) {
     if (matrix.transposed) std::swap(rows, columns);
     cublasLtMatrixLayout_t layout = nullptr;
-    check_blas(cublasLtMatrixLayoutCreate(&layout, matrix.type, rows, columns, rows), "describe a matrix");
+    check_blas(cublasLtMatrixLayoutCreate(&layout, matrix.type, rows, columns, std::max(rows, matrix.stride)),
+               "describe a matrix");
     if (batch == 1) return layout;
     set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, batch);
     set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, rows * columns);
@@ -150,6 +151,7 @@ Blas::Plan Blas::make_plan(const Gemm& g) const {
     plan.name = fmt::format("{} products {}x{}x{} {}{} {}{} to {} epilogue {} aligned {}", g.batch, g.m, g.n, g.k,
                             type_name(g.a.type), g.a.transposed ? "'" : "", type_name(g.b.type),
                             g.b.transposed ? "'" : "", name_of(g.d_type), int(g.epilogue), common_alignment(g));
+    if (g.a.stride + g.b.stride > 0) plan.name += fmt::format(" strides {} {}", g.a.stride, g.b.stride);
     cublasLtMatmulDesc_t operation = nullptr;
     check_blas(
         cublasLtMatmulDescCreate(&operation, tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F),
@@ -163,13 +165,13 @@ Blas::Plan Blas::make_plan(const Gemm& g) const {
     set_pointers(operation, g);  // the heuristic looks at them
     plan.a.reset(make_layout(g.a, g.m, g.k, g.batch));
     plan.b.reset(make_layout(g.b, g.k, g.n, g.batch));
-    plan.d.reset(make_layout({g.d, false, cuda_type(g.d_type)}, g.m, g.n, g.batch));
+    plan.d.reset(make_layout({g.d, false, cuda_type(g.d_type), nullptr, g.d_stride}, g.m, g.n, g.batch));
     plan.candidates = find_candidates(plan, g);
     return plan;
 }
 
 Blas::Plan& Blas::plan_for(const Gemm& g) {
-    const std::array<int64_t, 12> key{g.m,
+    const std::array<int64_t, 15> key{g.m,
                                       g.n,
                                       g.k,
                                       g.a.transposed,
@@ -180,7 +182,10 @@ Blas::Plan& Blas::plan_for(const Gemm& g) {
                                       g.batch,
                                       g.epilogue,
                                       g.fast_accumulation,
-                                      common_alignment(g)};
+                                      common_alignment(g),
+                                      g.a.stride,
+                                      g.b.stride,
+                                      g.d_stride};
     const auto found = plans_.find(key);
     return found != plans_.end() ? found->second : plans_.emplace(key, make_plan(g)).first->second;
 }
@@ -207,6 +212,7 @@ void Blas::run(const Gemm& g, BlasStream on) {
     Plan& plan = plan_for(g);
     if (plan.candidates.empty()) fail_without_kernel(g);
     set_pointers(plan.operation.get(), g);
+    if (g.d_stride > g.m) return multiply(plan, 0, g, g.beta, on);  // the tuner compares dense results only
     Candidates candidates{int(plan.candidates.size()), [&](int index) { multiply(plan, index, g, g.beta, on); }, {}};
     candidates.results[0] = {static_cast<std::byte*>(g.d), g.d_type, g.m * g.n * g.batch};
     if (g.aux && g.epilogue != CUBLASLT_EPILOGUE_DGELU)

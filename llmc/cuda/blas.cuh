@@ -19,6 +19,7 @@ struct Factor {
     bool transposed = false;
     cudaDataType_t type = cuda_type(kPrecision);
     const float* scale = nullptr;  // on the device; what FP8 values are to be multiplied by
+    int64_t stride = 0;            // between its columns, if it is part of a larger matrix
 };
 
 // In cuBLASLt's column-major terms: d (m, n) = epilogue(alpha op(a) op(b) + beta c).
@@ -34,6 +35,7 @@ struct Gemm {
     const void* bias = nullptr;      // (m)
     void* aux = nullptr;             // (m, n): GELU's input, which one epilogue writes and another reads
     bool fast_accumulation = false;  // FP8 sums skip their periodic promotion to full FP32
+    int64_t d_stride = 0;            // as a Factor's
 };
 
 // Products that run at the same time need a workspace each.
@@ -79,7 +81,7 @@ private:
     Tuner& tuner_;
     BlasFaults faults_;
     bool tf32_;
-    std::map<std::array<int64_t, 12>, Plan> plans_;
+    std::map<std::array<int64_t, 15>, Plan> plans_;
 };
 
 }  // namespace llmc

@@ -28,15 +28,18 @@ struct BackwardProducts {
     Gemm dw, dx;
 };
 
-BackwardProducts backward_products(Ops::State& s, Out<2> dx, OperandIn dy, OperandIn x, OperandIn w) {
+BackwardProducts backward_products(Ops::State& s, Out<2> dx, OperandIn dy, OperandIn x, OperandIn w,
+                                   bool frozen = false) {
     const int64_t N = x.shape[0], I = x.shape[1], O = dy.shape[1];
     BackwardProducts products{{I, O, N, {x.data}, {dy.data, true}, nullptr}, {I, N, O, {w.data}, {dy.data}, dx.data}};
     if (!x.amax) return products;
-    const Quantized gradient = s.fp8.gradient(dy), input = s.fp8.input(x, true), weight = s.fp8.weight(w, true);
-    products.dw.a = as_a(input.transposed, input);
-    products.dw.b = as_b(gradient.transposed, gradient);
+    const Quantized gradient = s.fp8.gradient(dy), weight = s.fp8.weight(w, true);
     products.dx.a = as_a(weight.transposed, weight);
     products.dx.b = as_b(gradient.plain, gradient);
+    if (frozen) return products;
+    const Quantized input = s.fp8.input(x, true);
+    products.dw.a = as_a(input.transposed, input);
+    products.dw.b = as_b(gradient.transposed, gradient);
     return products;
 }
 
@@ -98,7 +101,8 @@ void Ops::linear_gelu(OperandOut y, Out<2> pre, OperandIn x, const LinearWeights
 // leave idle. The streams join before this op ends, so no other op needs to know.
 void Ops::linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, OperandIn w) {
     State& s = *state_;
-    const BackwardProducts products = backward_products(s, dx, dy, x, w);
+    const BackwardProducts products = backward_products(s, dx, dy, x, w, !dw.data);
+    if (!dw.data) return s.blas().run(products.dx);
     tune_weight_gradient(s, dw, products.dw);
     const auto run = [&](int two_streams) {
         if (two_streams) wait_for(s.second_stream.get(), s.stream, s.stream_event);

@@ -49,7 +49,8 @@ int64_t scratch_bytes(const OpsConfig& config) {
     const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * int64_t{sizeof(float)} : 0;
     const int64_t backward_products = config.trains ? round_up(product, kMiB) + kBlasWorkspaceBytes : 0;
     const int64_t muon = config.muon_elements * size_of(kPrecision) + kMuonTableBytes;
-    return round_up(std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, backward_products, muon}),
+    return round_up(std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, backward_products, muon,
+                              config.largest_adapter * int64_t{sizeof(float)}}),
                     Arena::kAlignment);
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include "llmc/base/numeric.h"
 #include "llmc/base/text.h"
 #include "llmc/hub/json.h"
 

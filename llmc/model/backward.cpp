@@ -46,8 +46,22 @@ OperandIn product_operand(Tape& t, Derivative& d) {
     return t.view(d);
 }
 
-NormActivations norm_activations(Tape& t, Value& y) { return {t.read(*y.input), {}, {t.floats_of(*y.statistics), {t.N, 2}}}; }
-NormGradients norm_gradients(Tape& t, const Value& y) { return {t.gradient<1>(y.parameters[0]), t.gradient<1>(y.parameters[1])}; }
+NormActivations norm_activations(Tape& t, Value& y) {
+    return {t.read(*y.input), {}, {t.floats_of(*y.statistics), {t.N, 2}}};
+}
+NormGradients norm_gradients(Tape& t, const Value& y) {
+    return {t.gradient<1>(y.parameters[0]), t.gradient<1>(y.parameters[1])};
+}
+
+void adapter_backward(Tape& t, Value& y, Out<2> dx, In<2> dy, In<2> x) {
+    const In<2> low_rank = t.write(*y.low_rank);
+    Buffer room = t.borrow(low_rank.shape[1]);
+    const auto gradient = [&](int which) { return t.training->gradients->of<2>(t.adapter_tensor(y, which)); };
+    if (t.ops)
+        t.ops->adapt_backward(dx, t.rows_in(room, low_rank.shape[1]), gradient(0), gradient(1), dy, low_rank, x,
+                              t.adapter(y));
+    t.memory.give_back(room);
+}
 
 void run_pending(Tape& t, Derivative& dx) {
     const Gradient d = std::exchange(dx.pending_from, nullptr);
@@ -57,6 +71,7 @@ void run_pending(Tape& t, Derivative& dx) {
         const Grad<2> dw = t.gradient<2>(y.parameters[0]);
         dx.buffer = t.borrow(y.input->width);
         if (t.ops) t.ops->linear_backward(t.view(dx), dw, dy, x, t.matrix(y.parameters[0]));
+        if (y.low_rank) adapter_backward(t, y, t.view(dx), dy, x);
     } else {
         const NormActivations a = norm_activations(t, y);
         const NormGradients dw = norm_gradients(t, y);
@@ -99,7 +114,8 @@ Gradient StreamGradient::of_branch() {
 void StreamGradient::add(const Gradient& d) {
     Tape& t = tape_;
     if (!d || !d->pending_from || d->of->op != Op::Sum || (sum_ && (!undone_ || undone_->input != d->of)))
-        fail("the backward pass adds to the stream's gradient what does not come from the norm that opened this branch");
+        fail(
+            "the backward pass adds to the stream's gradient what does not come from the norm that opened this branch");
     if (!sum_) {
         sum_ = d;
         if (t.training->fp8) sum_->amax = t.new_amax();
@@ -110,7 +126,9 @@ void StreamGradient::add(const Gradient& d) {
         const NormGradients dw = norm_gradients(t, *dy->of);
         const Grad<1> dbias = t.gradient<1>(bias_of(*undone_->branch));
         sum_->of = d->of;
-        if (t.ops) t.ops->branch_layernorm_backward(t.view(*sum_), dbias, dw, t.view(*dy), a, t.norm_weights(*dy->of), undone_->dropout);
+        if (t.ops)
+            t.ops->branch_layernorm_backward(t.view(*sum_), dbias, dw, t.view(*dy), a, t.norm_weights(*dy->of),
+                                             undone_->dropout);
     }
     undone_ = nullptr;
     if (sum_->of->begins_layer) finish_layer(t, *sum_->of);
@@ -122,12 +140,14 @@ void Pass::embed_backward(const Gradient& d, Parameter wte, Parameter wpe, int32
     const In<2> dx = t.read(*d);
     Grad<2> dwte = t.gradient<2>(wte);
     const Grad<2> dwpe = t.gradient<2>(wpe);
-    if (!t.ops) return;
+    if (!t.ops || !dwte.data) return;
     // The op adds to the rows of this batch's tokens only. With a tied head, that has begun the sum.
-    if (std::exchange(dwte.begins, false)) t.place.device->zero(dwte.data, dwte.shape[0] * dwte.shape[1] * size_of(dwte.dtype));
+    if (std::exchange(dwte.begins, false))
+        t.place.device->zero(dwte.data, dwte.shape[0] * dwte.shape[1] * size_of(dwte.dtype));
     std::vector<int32_t> tokens = t.batch.inputs;
     std::replace(tokens.begin(), tokens.end(), padding_token, -1);
-    t.ops->embed_backward(dwte, dwpe, dx, {tokens.data(), t.tokens.shape}, t.documents ? t.batch.positions.data() : nullptr);
+    t.ops->embed_backward(dwte, dwpe, dx, {tokens.data(), t.tokens.shape},
+                          t.documents ? t.batch.positions.data() : nullptr);
 }
 
 Gradient Pass::layernorm_backward(Gradient d, const Norm& w) {
@@ -149,9 +169,10 @@ Gradient Pass::linear_backward(const Gradient& d, Activation x, const Linear& w)
 Gradient Pass::gelu_backward(const Gradient& d, Activation x) {
     Tape& t = *tape_;
     Value &y = mirrored(t, d, {Op::Gelu, 0, &value_of(x)}), &pre = *y.input;
-    const bool fuses = d->pending_from && d->pending_from->of->op == Op::Linear;
+    const bool fuses = d->pending_from && d->pending_from->of->op == Op::Linear && !t.place.adapters;
     const Gradient upstream = fuses ? std::exchange(d->pending_from, nullptr) : nullptr;
-    const OperandIn dy = fuses ? product_operand(t, *upstream) : OperandIn{}, activated = fuses ? t.read(y) : OperandOut{};
+    const OperandIn dy = fuses ? product_operand(t, *upstream) : OperandIn{},
+                    activated = fuses ? t.read(y) : OperandOut{};
     if (fuses) d->buffer = std::exchange(y.buffer, {});
     Gradient dx = in_place(t, *d, pre);
     const In<2> before = t.read(pre);
@@ -214,7 +235,7 @@ Gradient Pass::attention_backward(const Gradient& d, Activation qkv) {
 void Pass::finish() {
     Tape& t = *tape_;
     for (size_t row = 0; row < t.contributions.size(); row++) {
-        if (t.contributions[row] > 0) continue;
+        if (t.contributions[row] > 0 || t.place.adapters) continue;
         fail("the backward pass gives no gradient to {}; use it in both passes, or take it out of the table",
              t.tensor({int64_t(row)}).name());
     }

@@ -97,10 +97,13 @@ Activation Pass::linear(Activation x, const Linear& w) {
     if (value_of(x).width != matrix.columns) t.require_width(*x.value, matrix.columns, matrix.name());
     t.require_shape(w.bias, 1, matrix.rows);
     Value& y = t.record({Op::Linear, matrix.rows, x.value, {w.weight, w.bias}});
+    if (t.adapter_row(y) >= 0)
+        y.low_rank = &t.record({Op::Statistics, t.adapter_tensor(y, 0).rows, nullptr, {}, kAlwaysKept});
     y.compute = [&t, &y] {
         const OperandIn input = t.read(*y.input);
-        const Out<2> output = t.write(y);
+        const Out<2> output = t.write(y), low_rank = y.low_rank ? t.write(*y.low_rank) : OperandOut{};
         if (t.ops) t.ops->linear(output, input, t.linear_weights(y));
+        if (t.ops && y.low_rank) t.ops->adapt(output, low_rank, input, t.adapter(y));
     };
     return {&y};
 }
@@ -110,7 +113,7 @@ Activation Pass::gelu(Activation x) {
     Value& y = t.record({Op::Gelu, value_of(x).width, x.value, {}, Recompute::Gelu, {}, {}, true});
     y.compute = [&t, &y] {
         Value& pre = *y.input;
-        const bool fuses = pre.op == Op::Linear && !pre.buffer;
+        const bool fuses = pre.op == Op::Linear && !pre.buffer && !pre.low_rank;
         const OperandIn input = t.read(fuses ? *pre.input : pre);
         const OperandOut before = t.write(pre), after = t.write(y);
         if (t.ops) fuses ? t.ops->linear_gelu(after, before, input, t.linear_weights(pre)) : t.ops->gelu(after, input);

@@ -8,7 +8,8 @@ namespace llmc {
 
 DType build_precision() { return kPrecision; }
 
-int64_t activation_bytes(Network& network, const ParameterLayout& layout, const RunShape& shape, bool drops) {
+int64_t activation_bytes(Network& network, const RunShape& shape, bool drops, const Adapters* adapters) {
+    const ParameterLayout& layout = network.layout();
     const auto bytes_of = [&](Pass& pass, int64_t rows, int64_t logit_rows) {
         const Out<2> logits{nullptr, Head::logits_shape(layout.shape(), logit_rows)};
         return pass.tape().memory.bytes_for(rows) + round_up(logits.bytes(), Arena::kAlignment);
@@ -20,11 +21,11 @@ int64_t activation_bytes(Network& network, const ParameterLayout& layout, const 
     for (const bool masked : {false, true}) {
         Batch batch(1, 128);  // enough for a mask to skip rows
         batch.masked = masked;
-        Pass scoring({layout}, batch);
+        Pass scoring({layout, adapters}, batch);
         network.forward(scoring).losses();
         most = std::max(most, bytes_of(scoring, N, N));
         if (!shape.trains) continue;
-        Pass training({layout}, batch, Training{shape.recompute, shape.fp8 != Fp8::Off, micro});
+        Pass training({layout, adapters}, batch, Training{shape.recompute, shape.fp8 != Fp8::Off, micro});
         network.backward(training, network.forward(training).backward(1));
         training.finish();
         most = std::max(most, bytes_of(training, N, N));
@@ -32,14 +33,15 @@ int64_t activation_bytes(Network& network, const ParameterLayout& layout, const 
     if (shape.window == 0) return most;
     Arena arena;
     const Batch batch(1, 1);
-    Pass generating({layout}, batch, Generating{{arena, layout.shape(), kPrecision, shape.sequences, shape.window}, 0});
+    Pass generating({layout, adapters}, batch,
+                    Generating{{arena, layout.shape(), kPrecision, shape.sequences, shape.window}, 0});
     network.forward(generating).predict();
     return std::max(most,
                     arena.used() + bytes_of(generating, std::max(shape.window, shape.sequences), shape.sequences));
 }
 
 uint32_t fingerprint(Network& network) {
-    const ParameterLayout layout = network.layout();
+    const ParameterLayout& layout = network.layout();
     const Batch batch(1, 1);
     Pass pass({layout}, batch);
     network.forward(pass);

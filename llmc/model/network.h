@@ -16,7 +16,10 @@ public:
     // From `d`, the gradient of the output layer's input, to those of all the other parameters.
     virtual void backward(Pass& pass, Gradient d) = 0;
 
-    ParameterLayout layout() const { return {shape, table_}; }
+    const ParameterLayout& layout() {
+        if (!layout_) layout_.emplace(shape, table_);
+        return *layout_;
+    }
 
     const ModelShape shape;
 
@@ -32,11 +35,12 @@ protected:
 
 private:
     std::vector<TensorSpec> table_;
+    std::optional<ParameterLayout> layout_;
 };
 
 // The memory that the passes of a run of this shape share, found by going through them without computing anything.
 // That also finds mismatched shapes, and a backward pass that does not mirror the forward one.
-int64_t activation_bytes(Network& network, const ParameterLayout& layout, const RunShape& shape, bool drops);
+int64_t activation_bytes(Network& network, const RunShape& shape, bool drops, const Adapters* adapters = nullptr);
 
 // A checksum of what the network computes: its table, its forward pass op by op, and the activation function.
 uint32_t fingerprint(Network& network);

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "llmc/data/loader.h"
+#include "llmc/model/adapters.h"
 #include "llmc/model/kv_cache.h"
 #include "llmc/optim/gradients.h"
 
@@ -42,6 +43,7 @@ using Gradient = std::shared_ptr<struct Derivative>;
 // Where a pass runs. Without `ops` it only counts memory.
 struct PassPlace {
     const ParameterLayout& layout;
+    const Adapters* adapters = nullptr;  // with them, the layout's own parameters are frozen
     Ops* ops = nullptr;
     Device* device = nullptr;
     Array weights{};

@@ -68,6 +68,16 @@ HeadTransform Tape::head_transform(const Value* norm, bool rotates) const {
     return transform;
 }
 
+Adapter Tape::adapter(const Value& y) const {
+    const auto weights_of = [&](const ParameterTensor& tensor) {
+        return In<2>{reinterpret_cast<const floatX*>(place.adapters->weights.at(tensor.values.begin)),
+                     tensor.shape<2>()};
+    };
+    const ParameterTensor& b = adapter_tensor(y, 1);
+    return {weights_of(adapter_tensor(y, 0)), weights_of(b), b.spec.parts[0] > 0 ? b.spec.parts : Parts{b.rows},
+            place.adapters->scale};
+}
+
 std::string Tape::describe(const Value& value) const {
     constexpr const char* kNames[] = {"embed",  "x +=",    "layernorm", "rmsnorm",   "linear",    "gelu",
                                       "swiglu", "qk_norm", "rope",      "attention", "statistics"};
@@ -121,7 +131,8 @@ std::vector<float> Pass::next_logits(const std::function<Head()>& forward) {
     t.generating->prompted_sequence ? predict() : t.ops->replay(t.logits, predict);
     std::vector<float> logits = download_floats(*t.place.device, t.logits.data, t.logits.size());
     const int64_t V = t.shape.vocabulary;
-    for (int64_t row = 1; row < t.batch.B; row++) memmove(&logits[row * V], &logits[row * t.logits.shape[1]], V * sizeof(float));
+    for (int64_t row = 1; row < t.batch.B; row++)
+        memmove(&logits[row * V], &logits[row * t.logits.shape[1]], V * sizeof(float));
     logits.resize(t.batch.B * V);
     return logits;
 }

@@ -27,6 +27,7 @@ struct Value {
     int64_t index = 0;
 
     Value* statistics = nullptr;  // FP32, of a norm or of attention
+    Value* low_rank = nullptr;    // of a linear that has an adapter: its input after A
     float epsilon = 0;
 
     // Of a Sum, which is input + dropout(branch). The first has no input.
@@ -44,8 +45,8 @@ struct Derivative {
     Value* of;
     Buffer buffer;
     float* amax = nullptr;
-    Gradient pending_from;    // the gradient of a linear's or a norm's result, if that op's backward has yet to run
-    Gradient same_as;         // the stream's, if this is the gradient of a branch, and has no memory of its own
+    Gradient pending_from;     // the gradient of a linear's or a norm's result, if that op's backward has yet to run
+    Gradient same_as;          // the stream's, if this is the gradient of a branch, and has no memory of its own
     bool bias_summed = false;  // another op adds its rows to the bias's gradient, and has measured it for FP8
 };
 
@@ -79,7 +80,9 @@ struct Tape {
         return {reinterpret_cast<const floatX*>(place.weights.at(tensor(p).values.begin)), tensor(p).shape<Rank>()};
     }
     OperandIn matrix(Parameter p) const { return {weights<2>(p), nullptr, p.row}; }
-    LinearWeights linear_weights(const Value& y) const { return {matrix(y.parameters[0]), weights<1>(y.parameters[1])}; }
+    LinearWeights linear_weights(const Value& y) const {
+        return {matrix(y.parameters[0]), weights<1>(y.parameters[1])};
+    }
     NormWeights norm_weights(const Value& y) const {
         return {weights<1>(y.parameters[0]), weights<1>(y.parameters[1]), y.epsilon, y.op == Op::LayerNorm};
     }
@@ -88,10 +91,19 @@ struct Tape {
     // Where the next contribution to a parameter's gradient goes. Only a step's very first one overwrites.
     template <int Rank>
     Grad<Rank> gradient(Parameter p) {
-        if (!p) return {};
+        if (!p || place.adapters) return {};
         const int64_t part = contributions[p.row]++;
         return ops ? training->gradients->of<Rank>(tensor(p)).part(part) : Grad<Rank>{};
     }
+
+    // ---- LoRA. These take a linear's result.
+    int64_t adapter_row(const Value& y) const {
+        return place.adapters ? place.adapters->rows[y.parameters[0].row] : -1;
+    }
+    const ParameterTensor& adapter_tensor(const Value& y, int which) const {  // 0 for A, and 1 for B
+        return place.adapters->layout.tensor_of_row(adapter_row(y) + which);
+    }
+    Adapter adapter(const Value& y) const;
 
     // ---- Errors in a story
     std::string describe(const Value& value) const;

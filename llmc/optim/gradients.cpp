@@ -79,7 +79,9 @@ std::byte* Gradients::place_of(int64_t offset) const {
 
 void Gradients::finished(int64_t layer) {
     if (layer != sharding_.buckets()[bucket_].first_layer) return;
-    const bool sends = sharding_.world().size > 1 && !micro_.rehearsal && (micro_.last || uses_send_buffers());
+    const bool is_empty = sharding_.buckets()[bucket_].range.size() == 0;  // adapters have nothing before the layers
+    const bool sends =
+        sharding_.world().size > 1 && !is_empty && !micro_.rehearsal && (micro_.last || uses_send_buffers());
     if (sends) send(bucket_);
     if (sends && (uses_send_buffers() || ring_)) in_flight_.push_back(bucket_);
     if (!sends && !uses_send_buffers()) put_away(bucket_);

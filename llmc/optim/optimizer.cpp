@@ -169,7 +169,9 @@ void Optimizer::step(const OptimizerStep& settings) {
         });
     }
     if (sharding_.stage() > 0) {
-        for (const Bucket& bucket : sharding_.buckets()) comm_.all_gather(arrays_.weights, bucket.shards);
+        for (const Bucket& bucket : sharding_.buckets()) {
+            if (!bucket.shards.empty()) comm_.all_gather(arrays_.weights, bucket.shards);
+        }
         comm_.wait();
     }
     if (ring_) ring_->drain();

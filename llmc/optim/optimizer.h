@@ -9,6 +9,7 @@ namespace llmc {
 struct ModelState {
     DeviceBuffer weights, master, m, v;
     std::unique_ptr<HostState> offloaded{};  // in place of master, m and v
+    DeviceBuffer frozen{};                   // the base model, if the weights are adapters
 };
 
 class Optimizer {

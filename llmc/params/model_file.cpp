@@ -14,10 +14,24 @@ constexpr int64_t ModelShape::*kShapeWords[] = {&ModelShape::context,  &ModelSha
                                                 &ModelShape::channels, &ModelShape::padded_vocabulary};
 constexpr size_t kUntrainedWord = 8, kPromptsWord = 9, kActivationWord = 10;
 
-// A model that is not llm.c's GPT-2 says what it is in a text after its weights: its descriptor, and then its table.
+// A model that is not llm.c's GPT-2 says what it is in a text after its weights: its descriptor; for adapters, three
+// lines on their base; and then its table.
 constexpr size_t kTextBytesWord = 11, kTextChecksumWord = 12;
-std::string text_of(const ParameterLayout& layout) {
-    return layout.shape().is_llmcs() ? "" : layout.shape().descriptor() + "\n" + layout.table_text();
+std::string text_of(const ParameterLayout& layout, const BaseModel& base) {
+    if (layout.shape().is_llmcs()) return "";
+    const std::string lines = fmt::format("base {}\nbase {}\nbase {}\n", base.checksum, base.path, base.name);
+    return layout.shape().descriptor() + "\n" + (base.checksum.empty() ? "" : lines) + layout.table_text();
+}
+BaseModel base_in(const std::string& text) {
+    BaseModel base;
+    size_t end = text.find('\n');
+    for (std::string* field : {&base.checksum, &base.path, &base.name}) {
+        if (end == std::string::npos || text.compare(end, 6, "\nbase ") != 0) break;
+        const size_t begin = end + 6;
+        end = text.find('\n', begin);
+        *field = text.substr(begin, end - begin);
+    }
+    return base;
 }
 int32_t checksum_of_text(const std::string& text) {
     return text.empty() ? 0 : int32_t(Checksum().add(text.data(), int64_t(text.size())).value());
@@ -59,7 +73,7 @@ std::string text_in(const File& file, const BinHeader& header) {
 ParameterLayout layout_in(const File& file, const BinHeader& header, const LayoutOf& layout_of) try {
     const std::string text = text_in(file, header);
     ParameterLayout layout = layout_of(shape_in(header, text, file.path()));
-    if (text == text_of(layout)) return layout;
+    if (text == text_of(layout, base_in(text))) return layout;
     throw OtherModel("its tensors are not those of this program's table; use the trainer that wrote it");
 } catch (const OtherModel& error) {
     throw OtherModel(fmt::format("'{}' cannot be used: {}", file.path(), error.what()));
@@ -83,9 +97,11 @@ ModelFile::ModelFile(const std::string& path, const LayoutOf& layout_of)
       header(read_header(*weights.file, Magic::Model, kRemedy)),
       layout(layout_in(*weights.file, header, layout_of)),
       traits(traits_in(header, layout.shape(), path)) {
+    const std::string text = text_in(*weights.file, header);
+    traits.base = base_in(text);
     weights.dtype = plain_version(header) == kFp32Version ? DType::FP32 : DType::BF16;
     weights.indices = {0, layout.parameter_count()};
-    check_file_size(*weights.file, kHeaderBytes + weights.bytes() + int64_t(text_of(layout).size()));
+    check_file_size(*weights.file, kHeaderBytes + weights.bytes() + int64_t(text.size()));
 }
 
 uint64_t checksum_of(const BinHeader& header) { return Checksum().add(header.data(), kHeaderBytes).value(); }
@@ -97,7 +113,7 @@ ModelChecksums save_model(const std::string& path, Download& weights, Progress& 
     header[kUntrainedWord] = int32_t(traits.untrained_positions);
     header[kPromptsWord] = int32_t(traits.marks_prompts);
     header[kActivationWord] = int32_t(traits.exact_gelu);
-    const std::string text = text_of(weights.layout());
+    const std::string text = text_of(weights.layout(), traits.base);
     header[kTextBytesWord] = int32_t(text.size());
     header[kTextChecksumWord] = checksum_of_text(text);
     if (!traits.is_plain_gpt2() || !text.empty()) header[1] += kOtherMaths;

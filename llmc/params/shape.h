@@ -8,7 +8,7 @@
 
 namespace llmc {
 
-constexpr int64_t kMaxLayers = 4096, kMaxChannels = 16384, kMaxHeadSize = 128;
+constexpr int64_t kMaxLayers = 4096, kMaxChannels = 16384, kMaxHeadSize = 128, kMaxRank = 1024;
 constexpr int64_t kMaxContext = 1 << 20, kMaxVocabulary = 1 << 20;
 
 struct ModelShape {

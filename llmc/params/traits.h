@@ -7,10 +7,17 @@
 
 namespace llmc {
 
+// The frozen model that adapters belong to.
+struct BaseModel {
+    std::string checksum;    // of its content; empty for a whole model
+    std::string path, name;  // where it was: in full, and from the folder that the run started in
+};
+
 struct ModelTraits {
     int64_t untrained_positions = 0;  // at the end of the context: they still hold what was drawn
     bool marks_prompts = false;       // an end-of-text token goes before a prompt, as it does in masked shards
     bool exact_gelu = false;          // nanoGPT's activation, in place of GPT-2's tanh form
+    BaseModel base{};
 
     static ModelTraits drawn(const ModelShape& shape) { return {shape.context}; }
 

@@ -40,14 +40,29 @@ ModelState restore_state(Comm& comm, const RunConfig& run) {
     return state;
 }
 
+DeviceBuffer weights_of(Comm& comm, const RunConfig& run, const Sharding& sharding, const StoredArray& stored) {
+    if (stored.empty()) return run.story.draw(comm, sharding.layout(), run.seed, run.precision, run.transfer);
+    return run.story.load(comm, sharding, stored, run.precision, run.transfer, "loading the weights", false);
+}
+
 }  // namespace
 
 ModelState build_state(Comm& comm, const RunConfig& run) {
-    if (run.resumed) return restore_state(comm, run);
+    const std::optional<StoredModel>& base = run.start.base;
     ModelState state;
-    state.weights = run.file ? run.story.load(comm, run.sharding, run.file->weights, run.precision, run.transfer,
-                                              "loading the weights", false)
-                             : run.story.draw(comm, run.layout, run.seed, run.precision, run.transfer);
+    if (run.resumed) {
+        state = restore_state(comm, run);
+    } else if (base && !run.file) {
+        state.weights = draw_adapters(comm.device(), run.layout, run.seed, run.precision);
+    } else {
+        state.weights = weights_of(comm, run, run.sharding, run.file ? run.file->weights : StoredArray());
+    }
+    if (!base) return state;
+    try {
+        state.frozen = weights_of(comm, run, Sharding(base->layout, run.group.world()), base->weights);
+    } catch (const DamagedFile& damage) {
+        fail("{}", damage.what());  // no older checkpoint would mend this
+    }
     return state;
 }
 

@@ -77,7 +77,7 @@ void explain_choices(const RunConfig& run, const RunShape& asked, const Planner&
 }  // namespace
 
 void RunConfig::fit_memory(int64_t free_bytes, bool shares_host_memory) {
-    const std::unique_ptr<Network> network = story.network(layout.shape());
+    const std::unique_ptr<Network> network = story.network(without_adapters(layout.shape()));
     const Planner planner = [&](const RunShape& tried) {
         sharding.set_stage(tried.zero_stage);
         return Replica::plan(*network, sharding, tried, options);

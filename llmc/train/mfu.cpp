@@ -33,7 +33,7 @@ std::optional<double> peak_flops(const std::string& device_name, DType precision
 }
 
 std::optional<double> seconds_at_peak(const std::string& device_name, DType precision, const ParameterLayout& layout,
-                                      int64_t T, int64_t tokens) {
+                                      bool frozen, int64_t T, int64_t tokens) {
     const std::optional<double> peak = peak_flops(device_name, precision);
     if (!peak) return std::nullopt;
     // As in llm.c, every parameter counts. But an embedding that is not also the head is only looked up.
@@ -43,7 +43,9 @@ std::optional<double> seconds_at_peak(const std::string& device_name, DType prec
         std::count_if(tensors.begin(), tensors.end(), [](const auto& t) { return t.spec.used_rows > 0; });
     const int64_t multiplied =
         layout.parameter_count() - (vocabularies > 1 ? shape.padded_vocabulary * shape.channels : 0);
-    return 6 * double(multiplied + shape.layers * shape.heads * shape.head_size() * T) * double(tokens) / *peak;
+    // Frozen weights have no gradient, which saves one product of three.
+    return double((frozen ? 4 : 6) * multiplied + 6 * shape.layers * shape.heads * shape.head_size() * T) *
+           double(tokens) / *peak;
 }
 
 }  // namespace llmc

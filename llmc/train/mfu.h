@@ -12,6 +12,6 @@ std::optional<double> peak_flops(const std::string& device_name, DType precision
 
 // How long a forward and backward pass over `tokens` would take at that peak, by llm.c's count of FLOPs.
 std::optional<double> seconds_at_peak(const std::string& device_name, DType precision, const ParameterLayout& layout,
-                                      int64_t T, int64_t tokens);
+                                      bool frozen, int64_t T, int64_t tokens);
 
 }  // namespace llmc

@@ -40,7 +40,9 @@ struct Options {
 
     std::optional<std::string> model, train_data, val_data, hellaswag_data;
     std::vector<MixFlag> mix;
-    std::string tokenizer;
+    int64_t lora = 0;
+    std::optional<double> lora_alpha;
+    std::string base, tokenizer;
     bool special_tokens = false;
     std::optional<int64_t> seed;
 

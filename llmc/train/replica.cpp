@@ -3,7 +3,13 @@
 namespace llmc {
 namespace {
 
-OpsConfig ops_config(const ParameterLayout& layout, const RunShape& shape, const Options& options) {
+std::optional<Adapters> adapters_in(const ParameterLayout& trained, Network& network, const Array& weights = {}) {
+    if (adapter_rank(trained.shape()) == 0) return std::nullopt;
+    return Adapters(trained, network.layout(), weights);
+}
+
+OpsConfig ops_config(const ParameterLayout& layout, const ParameterLayout& trained, const RunShape& shape,
+                     const Options& options) {
     const ModelShape& model = layout.shape();
     OpsConfig config{{shape.B, shape.T, model.heads, model.head_size(), model.key_heads()}, 0, shape.state.dtype};
     config.allow_tf32 = options.tf32;
@@ -13,10 +19,12 @@ OpsConfig ops_config(const ParameterLayout& layout, const RunShape& shape, const
     config.exact_gelu = shape.exact_gelu;
     const auto [logit_rows, logit_columns] = Head::logits_shape(model, shape.B * shape.T);
     config.spare_bytes = logit_rows * logit_columns * size_of(build_precision());
-    config.muon_elements = options.optimizer == OptimizerKind::Muon ? Optimizer::muon_workspace_elements(layout) : 0;
+    config.muon_elements = options.optimizer == OptimizerKind::Muon ? Optimizer::muon_workspace_elements(trained) : 0;
     config.keep_fp8_weights = shape.fp8 == Fp8::EachStep;
+    int64_t& largest = adapter_rank(trained.shape()) > 0 ? config.largest_adapter : config.largest_matrix;
+    for (const ParameterTensor& tensor : trained.tensors())
+        largest = std::max(largest, tensor.padded_end - tensor.values.begin);
     for (const ParameterTensor& tensor : layout.tensors()) {
-        config.largest_matrix = std::max(config.largest_matrix, tensor.padded_end - tensor.values.begin);
         if (shape.fp8 != Fp8::Off && tensor.is_layer_matrix()) config.fp8_weights.push_back(tensor.shape<2>());
     }
     return config;
@@ -31,10 +39,12 @@ int64_t rotation_bytes(const Network& network, const RunShape& shape) {
 }  // namespace
 
 MemoryPlan Replica::plan(Network& network, const Sharding& sharding, const RunShape& shape, const Options& options) {
+    const std::optional<Adapters> adapters = adapters_in(sharding.layout(), network);
     MemoryPlan plan;
-    plan.weights = sharding.all().size() * size_of(build_precision());
-    plan.activations = activation_bytes(network, sharding.layout(), shape, options.dropout > 0);
-    plan.workspace = Ops::workspace_bytes(ops_config(sharding.layout(), shape, options)) +
+    plan.weights =
+        (sharding.all().size() + (adapters ? network.layout().all().size() : 0)) * size_of(build_precision());
+    plan.activations = activation_bytes(network, shape, options.dropout > 0, adapters ? &*adapters : nullptr);
+    plan.workspace = Ops::workspace_bytes(ops_config(network.layout(), sharding.layout(), shape, options)) +
                      rotation_bytes(network, shape) + (sharding.world().size > 1 ? Comm::reserved_bytes() : 0);
     if (!shape.trains) return plan;
     const StateFormat& format = shape.state;
@@ -51,14 +61,14 @@ Replica::Replica(Comm& comm, std::unique_ptr<Network> network, const Sharding& s
                  const Options& options, const std::function<ModelState()>& build)
     : device_(comm.device()),
       network_(std::move(network)),
-      layout_(sharding.layout()),
       shape_(shape),
-      ops_(device_, ops_config(layout_, shape, options)),
+      ops_(device_, ops_config(network_->layout(), sharding.layout(), shape, options)),
       state_(build()),
       activations_(device_, plan(*network_, sharding, shape, options).activations, "the activations"),
       rotations_(device_, rotation_bytes(*network_, shape), "the table of rotations"),
       totals_(zeros(device_, 2 * sizeof(double), "the running totals")),
-      arrays_{state_.weights.as(build_precision()), {}, {}, {}, {}} {
+      arrays_{state_.weights.as(build_precision()), {}, {}, {}, {}},
+      adapters_(adapters_in(sharding.layout(), *network_, arrays_.weights)) {
     if (rotations_.data())
         device_.upload(rotations_.data(), rotation_table(network_->frequencies, rotated_positions(shape)).data(),
                        rotations_.bytes());
@@ -66,10 +76,11 @@ Replica::Replica(Comm& comm, std::unique_ptr<Network> network, const Sharding& s
 }
 
 PassPlace Replica::place(int64_t first_byte) {
-    return {layout_,
+    return {network_->layout(),
+            adapters_ ? &*adapters_ : nullptr,
             &ops_,
             &device_,
-            arrays_.weights,
+            adapters_ ? state_.frozen.as(build_precision()) : arrays_.weights,
             {activations_.data() + first_byte, {activations_.bytes() - first_byte}},
             Arena(rotations_.data())
                 .take<const float>(rotated_positions(shape_), 2 * int64_t(network_->frequencies.size()))};
@@ -107,13 +118,13 @@ std::vector<float> Replica::next_logits(const std::vector<int32_t>& tokens, int6
     batch.inputs = tokens;
     batch.positions[0] = int32_t(past);
     Arena arena(activations_.data());
-    const KvCache cache(arena, layout_.shape(), build_precision(), shape_.sequences, shape_.window);
+    const KvCache cache(arena, network_->shape, build_precision(), shape_.sequences, shape_.window);
     Pass pass(place(arena.used()), batch, Generating{cache, past == 0 ? std::optional<int64_t>(0) : std::nullopt});
     return pass.next_logits([&] { return network_->forward(pass); });
 }
 
 KernelChoices Replica::tune() {
-    const Batch batch = random_batch(shape_.B, shape_.T, layout_.shape().vocabulary);
+    const Batch batch = random_batch(shape_.B, shape_.T, network_->shape.vocabulary);
     return ops_.tune([&] {
         forward_and_backward(batch, MicroBatch::for_tuning(), 1);
         device_.zero(totals_.data(), totals_.bytes());

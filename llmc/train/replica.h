@@ -8,6 +8,7 @@ namespace llmc {
 
 class Replica {
 public:
+    // `sharding` is of what is trained: the network's parameters, or adapters for it.
     // `build` gets the weights. The ops are made first, so that their libraries load in the meantime.
     Replica(Comm& comm, std::unique_ptr<Network> network, const Sharding& sharding, const RunShape& shape,
             const Options& options, const std::function<ModelState()>& build);
@@ -43,12 +44,12 @@ private:
 
     Device& device_;
     std::unique_ptr<Network> network_;
-    const ParameterLayout& layout_;
     RunShape shape_;
     Ops ops_;
     ModelState state_;
     DeviceBuffer activations_, rotations_, totals_;
     OptimizerArrays arrays_;
+    std::optional<Adapters> adapters_;
     std::optional<Optimizer> optimizer_;
 };
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "llmc/train/model_source.h"
-
 namespace llmc {
 namespace {
 
@@ -80,10 +78,9 @@ RunConfig::RunConfig(Options asked, const Story& story, const Placement& placeme
       story(story),
       placement(placement),
       resumed(resumed),
-      file(resumed ? StoredModel(resumed->model) : open_if_file(options, story)),
-      layout(file ? file->layout : story.layout(drawn_shape(options, story))),
+      start(starting_model(options, story, resumed)),
       sharding(layout, group.world(), options.zero_stage.value_or(0), options.optimizer == OptimizerKind::Muon),
-      shape(run_shape(options, layout, traits, build_precision())),
+      shape(run_shape(options, start.computed(), traits, build_precision())),
       tokens_per_step(step_tokens(*this)),
       save_precision(options.save_precision == SavePrecision::Fp32 ? DType::FP32 : DType::BF16),
       transfer{options.staging, int64_t(std::ceil(options.host_memory * kGiB)), placement.ranks_on_host} {

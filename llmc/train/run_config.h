@@ -2,6 +2,7 @@
 #pragma once
 #include "llmc/checkpoint/checkpoint.h"
 #include "llmc/tokenizer/tokenizer.h"
+#include "llmc/train/model_source.h"
 #include "llmc/train/replica.h"
 
 namespace llmc {
@@ -36,11 +37,12 @@ struct RunConfig {
     const Story& story;
     const Placement placement;
     ProcessGroup& group = placement.group;
-    const Checkpoint* resumed;        // null for a fresh run
-    std::string parent;               // with --from, the folder of `resumed`, which is then not this run's
-    std::optional<StoredModel> file;  // absent if the weights are to be drawn
-    ParameterLayout layout;
-    ModelTraits traits = file ? file->traits : ModelTraits::drawn(layout.shape());  // as the run begins
+    const Checkpoint* resumed;  // null for a fresh run
+    std::string parent;         // with --from, the folder of `resumed`, which is then not this run's
+    const StartingModel start;
+    const std::optional<StoredModel>& file = start.file;
+    const ParameterLayout& layout = start.layout;
+    const ModelTraits& traits = start.traits;
     Sharding sharding;
     RunShape shape;
     int64_t tokens_per_step;
@@ -54,8 +56,9 @@ struct RunConfig {
 ModelState build_state(Comm& comm, const RunConfig& run);
 
 inline Replica open_replica(Comm& comm, const RunConfig& run) {
-    return {comm,        run.story.network(run.layout.shape()), run.sharding, run.shape,
-            run.options, [&] { return build_state(comm, run); }};
+    return {comm,         run.story.network(without_adapters(run.layout.shape())),
+            run.sharding, run.shape,
+            run.options,  [&] { return build_state(comm, run); }};
 }
 
 // The one that --tokenizer names, or else the first beside the model, beside the data, or here.

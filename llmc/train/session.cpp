@@ -40,8 +40,8 @@ Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Replica& 
       checkpoints_(writer_settings(run, folder, best_.retention()), comm, run.sharding, replica.arrays()),
       logs_(open_logs(run, folder)),
       report_(data.schedule.steps, run.tokens_per_step,
-              seconds_at_peak(comm.device().name(), run.precision, run.layout, run.shape.T,
-                              run.tokens_per_step / run.group.size()),
+              seconds_at_peak(comm.device().name(), run.precision, run.start.computed(), run.start.base.has_value(),
+                              run.shape.T, run.tokens_per_step / run.group.size()),
               logs_ ? &*logs_ : nullptr),
       interrupts_(run.group, launch_time, run.options.save_minutes, run.options.max_minutes) {
     record_.warms_up = data.schedule.warmup_steps == run.options.warmup;

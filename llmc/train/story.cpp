@@ -7,6 +7,8 @@ ParameterLayout Story::layout(const ModelShape& shape) const {
         throw OtherModel(
             fmt::format("it is a {} model, which {} cannot compute; use that family's trainer", shape.family, program));
     }
+    if (adapter_rank(shape) > kMaxRank) throw OtherModel("its adapters' rank is too large; the file is damaged");
+    if (adapter_rank(shape) > 0) return adapter_layout(shape, layout(without_adapters(shape)));
     if (shape.variant == variant) return network(shape)->layout();
     const auto name = [&](const std::string& of) {
         return of.empty() ? "the unchanged " + shape.family : "the variant '" + of + "'";

@@ -97,6 +97,8 @@ int64_t vocabulary_to_draw(const Options& options) {
 
 Tokenizer find_tokenizer(const RunConfig& run) {
     std::vector<std::string> folders = data_folders(run.options, first_data_file(run.options));
+    if (run.start.base && !run.start.base->path.empty())
+        folders.insert(folders.begin(), folder_of(run.start.base->path));
     if (run.file) folders.insert(folders.begin(), folder_of(run.file->path));
     return {run.options.tokenizer, folders, run.layout.shape().vocabulary, run.options.special_tokens};
 }

@@ -99,7 +99,7 @@ TEST_F(PassTest, EachLevelOfRecomputationTakesLessMemoryAndChangesNoBit) {
             if (kept.empty()) kept = grads;
             EXPECT_TRUE(close(grads, kept, 0, 0)) << int(level);
             Unusual deep(Mistake::None, 8);
-            const int64_t bytes = activation_bytes(deep, deep.layout(), shape, true);
+            const int64_t bytes = activation_bytes(deep, shape, true);
             EXPECT_LT(bytes, std::exchange(bytes_before, bytes)) << int(level);
         }
     }
@@ -132,7 +132,7 @@ TEST_F(PassTest, MistakesAreNamedBeforeAnythingIsComputed) {
     for (const auto& [mistake, words] : cases) {
         Unusual network(mistake);
         try {
-            activation_bytes(network, network.layout(), {1, 4, Recompute::Gelu, {}}, false);
+            activation_bytes(network, {1, 4, Recompute::Gelu, {}}, false);
             ADD_FAILURE() << "no error says " << words;
         } catch (const Error& error) {
             EXPECT_NE(std::string(error.what()).find(words), std::string::npos) << error.what();
