@@ -72,11 +72,12 @@ class Output:
 
 
 def command(flags, build):
+    """`build` is a folder under build/, for its train_gpt2, or a program there, as in "cpu/train_llama"."""
     words = shlex.split(flags)
     # Timing every candidate is slow in emulation. test_tuning.py turns it back on.
     if build.startswith("emulated") and words[:1] not in (["generate"], ["eval"], ["inspect"]):
         words = ["--tune", "off", *words]
-    return [ROOT / "build" / build / "train_gpt2", *words]
+    return [ROOT / "build" / (build if "/train_" in build else f"{build}/train_gpt2"), *words]
 
 
 def environment(variables=None):
