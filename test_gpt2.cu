@@ -138,6 +138,9 @@ TEST_F(ModelTest, PackedDocumentsHaveTheLossAndGradientThatTheyHaveAlone) {
 TEST_F(ModelTest, GradientPredictsTheLossOfAnyModel) {
     if (kBf16) GTEST_SKIP() << "finite differences of the model's own loss need FP32";
     check_gradient(network_of<GPT2>({2, 16, 2, 7, 11, 11}));
+    for (const char* descriptor :
+         {"llama:l2,c16,h2,kv1,f24,t7,v11,tied1,bias1,mlpbias1", "qwen3:l2,c16,h4,kv2,d8,f8,t7,v11"})
+        check_gradient(network_of<Llama>(described(descriptor)));
 }
 
 TEST_F(ModelTest, RecomputationAndRerunsChangeNoBit) {

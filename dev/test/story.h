@@ -1,8 +1,15 @@
-// train_gpt2.cu without its main, for programs that need the model's table or its functions.
+// Both stories without their main, for programs that need a model's table or its functions.
 #pragma once
 #define main trainer_main
 #include "train_gpt2.cu"  // NOLINT(bugprone-suspicious-include)
 #undef main
+#define main llama_main
+#define kVariant kLlamaVariant
+#define kSizes kLlamaSizes
+#include "train_llama.cu"  // NOLINT(bugprone-suspicious-include)
+#undef main
+#undef kVariant
+#undef kSizes
 
 namespace llmc {
 

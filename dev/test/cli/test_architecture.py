@@ -24,7 +24,7 @@ def test_folders_include_each_other_one_way():
 
 
 def test_code_that_is_compiled_once_does_not_name_the_builds_precision():
-    shared = [path for path in LIBRARY if path.parent.name not in {"llmc", *BACK_ENDS}]
+    shared = [path for path in LIBRARY if path.parent.name not in {"llmc", "model", *BACK_ENDS}]
     assert len(shared) > 50
     assert [path.name for path in shared if re.search(r"\b(kPrecision|floatX)\b", code_of(path))] == []
 
@@ -34,5 +34,6 @@ def test_the_library_does_not_know_gpt2s_tensors():
     assert [path.name for path in LIBRARY if re.search(pattern, code_of(path))] == []
 
 
-def test_the_story_does_not_ask_which_back_end_it_has():
-    assert not re.search(r"#if|<<<|reinterpret_cast|is_host|\bcuda", code_of(ROOT / "train_gpt2.cu"))
+def test_no_story_asks_which_back_end_or_precision_it_has():
+    for story in "train_gpt2.cu", "train_llama.cu":
+        assert not re.search(r"#if|<<<|reinterpret_cast|is_host|\bcuda|kPrecision|floatX", code_of(ROOT / story))

@@ -4,10 +4,11 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from harness import ROOT, TINY_DATA, Output, read_model
+from harness import ROOT, TINY, TINY_DATA, Output, read_model
 
 PAGE = (ROOT / "docs/changing-the-model.md").read_text()
 ACTIVATION, NEW_TENSOR = re.findall(r"```diff\n(.*?)```", PAGE, re.DOTALL)
@@ -29,8 +30,8 @@ def apply(patch):
 @pytest.fixture(autouse=True)
 def _copy_of_the_checkout(_in_an_empty_folder):
     """With the objects that are built already, so that only what a patch touches is compiled."""
-    sources = ["Makefile", "llmc", "dev/make", "dev/test", "dev/tools", *(path.name for path in ROOT.glob("*gpt2*.*"))]
-    builds = ["unity", "host", "host-checked", "cpu", "emulated-fp32", "tests-fp32"]
+    sources = ["Makefile", "llmc", "dev/make", "dev/test", "dev/tools", *(path.name for path in ROOT.glob("*.cu"))]
+    builds = ["unity", "host", "host-checked", "cpu", "emulated-fp32", "tests-fp32", "model-fp32", "model-checked-fp32"]
     kept = [name for name in sources if not name.endswith((".bin", ".gz"))]
     kept += [f"build/{name}" for name in [*builds, *(path.name for path in ROOT.glob("build/*.found"))]]
     subprocess.run(["cp", "-a", "--parents", *kept, Path.cwd()], cwd=ROOT, check=True)
@@ -45,8 +46,12 @@ def test_another_activation():
     assert "is not cuBLASLt's GELU" in run(f"build/emulated-fp32/test_gpt2 {CHECK}").err
 
 
-def test_an_activation_without_its_derivative_is_refused():
+def test_an_activation_without_a_name_or_without_its_derivative_is_refused():
     apply(ACTIVATION[: ACTIVATION.rindex("@@ -")])
+    run("make train_gpt2")
+    assert "name the change in kVariant" in run(f"./train_gpt2 {RUN}", status=1).err
+    story = Path("train_gpt2.cu")
+    story.write_text(story.read_text().replace('kVariant = ""', 'kVariant = "silu"'))
     run("make train_gpt2")
     assert "change both in llmc/formulas.h" in run(f"./train_gpt2 {RUN}", status=1).err
 
@@ -65,4 +70,7 @@ def test_a_new_tensor_in_each_block():
     run(f"./train_gpt2 {RUN} -r 3 -x 10 -o resumed")
     run("./train_gpt2 -o resumed -y 1 -x 40")
     assert Path("resumed/model_00000040.bin").read_bytes() == Path("whole/model_00000040.bin").read_bytes()
-    assert "its header implies" in run(f"{ROOT}/build/cpu/train_gpt2 inspect whole/model_00000040.bin", status=1).err
+    for command in "inspect whole/model_00000040.bin", "generate -e whole --prompt a", "-o whole -y 1":
+        assert "the variant 'subnorm'" in run(f"{ROOT}/build/cpu/train_gpt2 {command}", status=1).err
+    assert "the unchanged gpt2" in run(f"./train_gpt2 {RUN} -e {TINY / 'model.bin'}", status=1).err
+    assert "subnorm" in run(f"{sys.executable} -m gpt2tool export whole -o exported", status=1).err
