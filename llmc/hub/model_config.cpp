@@ -1,7 +1,5 @@
 #include "llmc/hub/model_config.h"
 
-#include <fmt/ranges.h>
-
 #include "llmc/base/numeric.h"
 #include "llmc/base/text.h"
 #include "llmc/hub/json.h"
@@ -49,10 +47,12 @@ ModelConfig ModelConfig::object(const char* key) const {
 }
 
 std::string ModelConfig::choice(const char* key, const std::vector<std::string>& choices) const {
+    std::string all;
     for (const std::string& choice : choices) {
         if (!has(key) || object_->json[key] == choice) return choice;
+        all += (all.empty() ? "" : ", ") + choice;
     }
-    refuse(key, fmt::format("and this trainer computes only {}; choose another model", fmt::join(choices, ", ")));
+    refuse(key, fmt::format("and this trainer computes only {}; choose another model", all));
 }
 
 void ModelConfig::require(const char* key, double value) const {

@@ -1,8 +1,6 @@
 // A safetensors file is the length of its header in 8 bytes, that header in JSON, and then the tensors' bytes.
 #include "llmc/hub/safetensors.h"
 
-#include <fmt/ranges.h>
-
 #include <map>
 #include <set>
 
@@ -73,6 +71,12 @@ void read_tensors(StoredTensors& tensors, const std::string& path) try {
     fail("'{}' has a damaged header: a tensor lacks its dtype, shape or offsets; download it again", path);
 }
 
+std::string text_of(const std::vector<int64_t>& shape) {
+    std::string text;
+    for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
+    return text;
+}
+
 FileSection section_of(const StoredTensor& stored, const TensorPart& part) {
     const std::string& path = stored.file->path();
     if (stored.dtype != "F32" && stored.dtype != "F16" && stored.dtype != "BF16")
@@ -80,7 +84,7 @@ FileSection section_of(const StoredTensor& stored, const TensorPart& part) {
              stored.dtype);
     if (stored.shape != part.shape) {
         fail("'{}' holds {} with the shape ({}), and config.json implies ({}); check that both are of one model", path,
-             part.name, fmt::join(stored.shape, ", "), fmt::join(part.shape, ", "));
+             part.name, text_of(stored.shape), text_of(part.shape));
     }
     const FileSection section{
         stored.file, stored.bytes.begin,   stored.dtype == "BF16" ? DType::BF16 : DType::FP32, part.indices,
