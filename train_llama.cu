@@ -246,7 +246,7 @@ ModelShape llama_from_config(const ModelConfig& config) {
 
 // This is all that the commands in llmc/cli know of the model. While it names no variant, they check that its passes
 // still have the unchanged model's fingerprint.
-const Story kLlama{"train_llama", kSizes, network_of<Llama>, kVariant, /*fingerprint=*/0x0, llama_from_config};
+const Story kLlama{"train_llama", kSizes, network_of<Llama>, kVariant, /*fingerprint=*/0x1123b66f, llama_from_config};
 
 }  // namespace llmc
 

@@ -60,7 +60,7 @@ void Gradients::bring_in(size_t bucket) {
 
 // The squares are taken now, so that the gradients need not come back for the norm.
 void Gradients::put_away(size_t bucket) {
-    if (!ring_ || (bucket == 0 && !micro_.last)) return;
+    if (!ring_ || (bucket == 0 && (!micro_.last || !sum_memory_.data()))) return;
     if (micro_.last) add_squares_of(Arena(squares_.data()).take<double>(1), bucket);
     ring_->release(bucket, {{sums_.part(places_of(bucket)), sums_on_device(bucket).data}});
 }

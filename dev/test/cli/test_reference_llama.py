@@ -120,7 +120,7 @@ def test_generation_gives_transformers_logits(build):
     import torch
 
     model = make_tiny("qwen3")
-    flags = "--prompt '' --temperature 0 --max-tokens 12 --keep-going --logits logits.bin"
+    flags = "--prompt '' --temperature 0 --max-tokens 12 --keep-going -f 0 --logits logits.bin"
     train(f"generate -e tiny {flags}", build)
     ours = np.fromfile("logits.bin", "<f4").reshape(12, V)
     with torch.no_grad():
