@@ -21,10 +21,10 @@ constexpr Limits kInterval{-kMostSteps, kMostSteps}, kGibibytes{0, 1e6};
 using O = Options;
 template <class... Types>
 using FieldOf = std::variant<std::monostate, Types O::*...>;
-using Field =
-    FieldOf<int64_t, double, std::string, bool, std::optional<int64_t>, std::optional<std::string>, std::optional<bool>,
-            std::optional<double>, std::vector<MixFlag>, std::optional<Recompute>, OptimizerKind, Schedule::Kind,
-            SavePrecision, StateKind, OffloadKind, Tune, AttentionKind, Staging, RendezvousKind>;
+using Field = FieldOf<int64_t, double, std::string, bool, std::optional<int64_t>, std::optional<std::string>,
+                      std::optional<bool>, std::optional<double>, std::vector<MixFlag>, std::vector<std::string>,
+                      std::optional<Recompute>, OptimizerKind, Schedule::Kind, SavePrecision, StateKind, OffloadKind,
+                      Tune, AttentionKind, Staging, RendezvousKind>;
 
 // Which commands take a flag, whether a checkpoint records it, and whether all ranks must give it alike.
 enum Use { kTrain = 1, kGenerate = 2, kEval = 4, kRecorded = 8, kShared = 16 };
@@ -50,6 +50,7 @@ constexpr Flag kFlags[] = {
     {"-e",  "--model",          "MODEL",  &O::model,          kAny, {}, "a model file, a run's folder, RUN@STEP or RUN@best; "},
     {"",    "--lora",           "R",      &O::lora,           kRun, {0, kMaxRank}, "train adapters of this rank on the blocks' linear layers, and nothing else; 0 trains the whole model"},
     {"",    "--lora-alpha",     "A",      &O::lora_alpha,     kRun, {1e-6, 1e6}, "the adapters are scaled by A / R; unset, A is 2R"},
+    {"",    "--dpo",            "BETA",   &O::dpo,            kRun, {0, 1e3}, "train on preference pairs by DPO; 0.1 is usual, and a larger BETA stays nearer to the starting model; 0 is off"},
     {"",    "--base",           "MODEL",  &O::base,           kAny, {}, "where the base model of saved adapters is now, if it is not found"},
     {"-i",  "--train-data",     "GLOB",   &O::train_data,     kPath | kEval, {}, "a file, a folder or a pattern of token shards or plain text"},
     {"",    "--mix",            "PATTERN=WEIGHT", &O::mix,    kPath, {1e-9, 1e15}, "in place of -i, and repeatable: rows are drawn from the sources in these proportions"},
@@ -58,14 +59,16 @@ constexpr Flag kFlags[] = {
     {"",    "--special-tokens", "",       &O::special_tokens, kRun | kAny, {}, "a special token's name in a text, such as <|endoftext|>, is that token, not ordinary text"},
     {"",    "--seed",           "N",      &O::seed,           kRun | kGenerate, {0, 4294967295.0}, "of the weights, the data order and the rounding, or of generate's draws"},
     heading("Batches and training"),
-    {"-b",  "--batch",          "N",      &O::batch,          kRun | kEval, {1, 1 << 26}, "sequences in a rank's micro-batch; unset and with -d, the fastest that fits"},
+    {"-b",  "--batch",          "N",      &O::batch,          kRun | kAny, {1, 1 << 26}, "sequences in a rank's micro-batch, or that --prompts decodes at once; unset and with -d, the fastest that fits"},
     {"-t",  "--seq-len",        "N",      &O::seq_len,        kRun | kAny, {1, 1 << 20}, "tokens in a sequence; unset, no more than the model's context"},
     {"-d",  "--total-batch",    "N",      &O::total_batch,    kRun, {1, kMostSteps, true}, "tokens in a step over all ranks, a multiple of -b times -t times the ranks; -1 is one micro-batch each"},
     {"-x",  "--steps",          "N",      &O::steps,          kRun, {0, kMostSteps, true}, "optimizer steps; -1 is one epoch"},
+    {"",    "--epochs",         "X",      &O::epochs,         kRun, {1e-9, 1e6}, "in place of -x: passes over the training data"},
+    {"",    "--patience",       "N",      &O::patience,       kRun, kCount, "stop after N validations in a row that do not improve on the best; 0 is off"},
     {"",    "--optimizer",      "adamw|muon", &O::optimizer,  kRun, {}, "muon takes the blocks' matrices, and leaves the rest to AdamW"},
     {"-k",  "--schedule",       "cosine|linear|constant|wsd", &O::schedule, kRun, {}, "of the learning rate"},
     {"-l",  "--lr",             "X",      &O::learning_rate,  kRun, kReal, "peak learning rate"},
-    {"-u",  "--warmup",         "N",      &O::warmup,         kRun, kCount, "warm-up steps"},
+    {"-u",  "--warmup",         "N",      &O::warmup,         kRun, {0, kMostSteps, true}, "warm-up steps; -1 is a twentieth of the run"},
     {"-q",  "--final-lr-fraction", "X",   &O::final_fraction, kRun, kReal, "final learning rate, as a fraction of the peak"},
     {"",    "--cooldown",       "F",      &O::cooldown,       kRun, {0, 1}, "the share of a wsd run's steps that decays"},
     {"-c",  "--weight-decay",   "X",      &O::weight_decay,   kRun, kReal, "on matrices and embeddings"},
@@ -96,13 +99,18 @@ constexpr Flag kFlags[] = {
     {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kRun | kEval, kSwitch, "also score HellaSwag"},
     {"",    "--hellaswag-data", "FILE",   &O::hellaswag_data, kPath | kEval, {}, "as `gpt2tool prepare hellaswag` writes it; it implies -h 1"},
     {"",    "--json",           "",       &O::json,           kEval, {}, "print the results as one JSON object"},
+    {"",    "--per-record",     "",       &O::per_record,     kEval, {}, "score each record by itself, and print a JSON line for each"},
     {"-lg", "--gpu-log-every",  "N",      &O::gpu_log_every,  kRun, kInterval, "steps between lines of GPU load, clocks and power; -1 is off"},
     heading("Generation"),
     {"",    "--prompt",         "TEXT",   &O::prompt,         kGenerate, {}, "to continue; unset, it is read from standard input"},
+    {"",    "--prompts",        "FILE",   &O::prompts,        kGenerate, {}, "a prompt on each line, as text or, in a .jsonl file, as a record; prints a JSON line for each"},
+    {"",    "--system",         "TEXT",   &O::system,         kGenerate, {}, "the system message, in place of the template's own; it implies --chat"},
     {"",    "--max-tokens",     "N",      &O::max_tokens,     kGenerate, kPositive, "to draw"},
     {"",    "--temperature",    "X",      &O::temperature,    kGenerate, kReal, "0 is greedy"},
     {"",    "--top-k",          "N",      &O::top_k,          kGenerate, kCount, "draw among the N likeliest tokens; 0 is all"},
     {"",    "--top-p",          "X",      &O::top_p,          kGenerate, {0, 1}, "then among the fewest whose probabilities reach X"},
+    {"",    "--repetition-penalty", "X",  &O::repetition_penalty, kGenerate, {1e-3, 1e3}, "above 1, tokens that the prompt or the output has already become less likely"},
+    {"",    "--stop",           "TEXT",   &O::stop,           kGenerate, {}, "repeatable: end with the token that completes this text"},
     {"",    "--chat",           "",       &O::chat,           kGenerate, {}, "answer the prompt in the chat template; on a terminal, hold a conversation"},
     {"",    "--keep-going",     "",       &O::keep_going,     kGenerate, {}, "do not stop at a stop token"},
     {"",    "--logits",         "FILE",   &O::logits,         kGenerate, {}, "also write each draw's V logits there, as float32"},
@@ -250,7 +258,7 @@ template <class T>
 void parse_into(T& field, const Flag& flag, const std::string& text) {
     if constexpr (std::is_same_v<T, std::string>) {
         // An unset shell variable would otherwise turn -o off unnoticed.
-        if (text.empty() && flag.field != Field(&O::prompt))
+        if (text.empty() && flag.field != Field(&O::prompt) && flag.field != Field(&O::system))
             fail_usage("{} is empty; give it a {}, or leave it out", names_of(flag), flag.value);
         field = text;
     } else if (flag.limits.most > 0) {
@@ -269,6 +277,10 @@ void parse_into(T& field, const Flag& flag, const std::string& text) {
 template <class T>
 void parse_into(std::optional<T>& field, const Flag& flag, const std::string& text) {
     parse_into(field.emplace(), flag, text);
+}
+
+void parse_into(std::vector<std::string>& texts, const Flag& flag, const std::string& text) {
+    parse_into(texts.emplace_back(), flag, text);
 }
 
 void parse_into(std::vector<MixFlag>& sources, const Flag& flag, const std::string& text) {
@@ -308,9 +320,10 @@ std::string text_of(const MixFlag& source, const Flag& flag) {
     return source.pattern + "=" + text_of(source.weight, flag);
 }
 
-std::string text_of(const std::vector<MixFlag>& sources, const Flag& flag) {
+template <class T>
+std::string text_of(const std::vector<T>& values, const Flag& flag) {
     std::string text;
-    for (const MixFlag& source : sources) text += (text.empty() ? "" : " ") + text_of(source, flag);
+    for (const T& value : values) text += (text.empty() ? "" : " ") + text_of(value, flag);
     return text;
 }
 
@@ -322,7 +335,7 @@ std::string value_text(const CommandLine& line, const Flag& flag) {
     std::tie(o.seed, o.batch, o.seq_len, o.val_batches, o.gpus_per_node) =
         std::tuple(kDefaultSeed, kDefaultBatch, kDefaultSeqLen, kDefaultValBatches, kDefaultGpusPerNode);
     std::tie(o.recompute, o.master_weights, o.processes) = std::tuple(Recompute::Gelu, true, 1);
-    o.cooldown = kDefaultCooldown;
+    std::tie(o.cooldown, o.epochs) = std::tuple(kDefaultCooldown, 1);
     std::string text;
     with_field(flag,
                [&](auto field) { text = text_of((line.given.count(&flag) > 0 ? line.options : o).*field, flag); });
@@ -391,6 +404,7 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     CommandLine line = parse_flags(arguments);
     if (line.options.hellaswag_data && line.given.count(&flag_of(&O::hellaswag)) == 0)
         assign(line, flag_of(&O::hellaswag), "1");
+    if (line.options.system) assign(line, flag_of(&O::chat), "1");
     return line;
 }
 

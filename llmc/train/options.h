@@ -42,12 +42,14 @@ struct Options {
     std::vector<MixFlag> mix;
     int64_t lora = 0;
     std::optional<double> lora_alpha;
+    double dpo = 0;
     std::string base, tokenizer;
     bool special_tokens = false;
     std::optional<int64_t> seed;
 
     std::optional<int64_t> batch, seq_len;
-    int64_t total_batch = -1, steps = -1, warmup = 0;
+    int64_t total_batch = -1, steps = -1, warmup = 0, patience = 0;
+    std::optional<double> epochs;
     OptimizerKind optimizer = OptimizerKind::AdamW;
     Schedule::Kind schedule = Schedule::Kind::Cosine;
     double learning_rate = 3e-4, final_fraction = 1, weight_decay = 0, skip_loss = 0, skip_grad = 0;
@@ -63,12 +65,13 @@ struct Options {
 
     int64_t val_every = 20, sample_every = 20, sample_length = 64, gpu_log_every = -1;
     std::optional<int64_t> val_batches;
-    bool hellaswag = false, json = false;
+    bool hellaswag = false, json = false, per_record = false;
 
-    std::optional<std::string> prompt;
-    std::string logits;
+    std::optional<std::string> prompt, system;
+    std::string prompts, logits;
+    std::vector<std::string> stop;
     int64_t max_tokens = 256, top_k = 0;
-    double temperature = 1, top_p = 1;
+    double temperature = 1, top_p = 1, repetition_penalty = 1;
     bool keep_going = false, chat = false;
 
     std::optional<Recompute> recompute;
