@@ -43,14 +43,13 @@ int64_t Progress::done_by_all() { return all_done; }
 std::string Progress::line(const std::string& what, int64_t done, int64_t total, double seconds, int columns,
                            Unit unit) {
     const auto show = [&](int64_t amount) {
-        return unit == Unit::Bytes ? format_bytes(amount) : fmt::format("{} tokens", amount);
+        return unit == Unit::Bytes ? format_bytes(amount)
+                                   : fmt::format("{} {}", amount, unit == Unit::Tokens ? "tokens" : "records");
     };
     const double fraction = std::min(double(done) / double(std::max<int64_t>(total, 1)), 1.0);
     std::string figures = fmt::format("{}% {} of {}", int(100 * fraction), show(done), show(total));
-    if (done > 0) {
-        figures += fmt::format(", {}/s, {:.0f} s left", show(int64_t(double(done) / seconds)),
-                               std::ceil(seconds * (1 - fraction) / fraction));
-    }
+    if (done > 0 && unit != Unit::Records) figures += fmt::format(", {}/s", show(int64_t(double(done) / seconds)));
+    if (done > 0) figures += fmt::format(", {:.0f} s left", std::ceil(seconds * (1 - fraction) / fraction));
     const int width = std::min(columns - int(what.size() + figures.size()) - 5, kLongestBar);
     if (width < kShortestBar) return what + " " + figures;
     const int filled = int(fraction * width);

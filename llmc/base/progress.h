@@ -14,7 +14,7 @@ namespace llmc {
 // On a terminal, one bar that redraws and then clears itself; elsewhere, a plain line every few seconds.
 class Progress {
 public:
-    enum class Unit { Bytes, Tokens };
+    enum class Unit { Bytes, Tokens, Records };
 
     // With a null `out` it shows nothing.
     Progress(std::string what, int64_t total, FILE* out = stderr, Unit unit = Unit::Bytes);

@@ -39,7 +39,16 @@ void run_init_only(const Attempt& attempt, PhaseTimes& phases) {
     phases.print();
 }
 
-// True, with a notice, if the checkpoint is good and already at the last of `steps`. -1 steps are not known yet.
+bool ended_by_patience(const Attempt& attempt) {
+    const RunConfig& run = attempt.run;
+    const std::optional<int64_t> step = run.own_checkpoint();
+    if (run.options.patience == 0 || !step || !run.resumed->state.record.evaluated) return false;
+    const std::optional<Standing> standing =
+        run.group.is_root() ? read_standing(attempt.folder->done_path(*step)) : std::nullopt;
+    return !run.group.broadcast(standing && exhausts_patience(run.options, *step, *standing) ? "ended" : "").empty();
+}
+
+// True, with a notice, if the checkpoint is good and already at the run's end. -1 `steps` are not known yet.
 bool already_finished(const Attempt& attempt, int64_t steps) {
     const RunConfig& run = attempt.run;
     if (!run.resumed || run.options.dry_run || steps < 0) return false;
@@ -48,14 +57,16 @@ bool already_finished(const Attempt& attempt, int64_t steps) {
         fail_usage(
             "--from '{}' is at step {}, and -x is {}; -x counts from the start of that run, so give a larger one",
             run.options.from, record.step, steps);
-    if (record.step < steps || (record.step == steps && !record.evaluated) || record.guard.non_finite_steps > 0)
-        return false;
+    const bool at_end = record.step > steps || (record.step == steps && record.evaluated);
+    const bool out_of_patience = ended_by_patience(attempt);
+    if ((!at_end && !out_of_patience) || record.guard.non_finite_steps > 0) return false;
     run.group.share_errors<DamagedFile>([&] {
         if (run.group.is_root()) run.resumed->verify();
     });
     if (attempt.damaged.empty() && run.group.is_root())
         attempt.folder->prune(retention_of(run.options, attempt.folder));
-    notice("the run is finished: it is at step {} of {}; a larger -x extends it", record.step, steps);
+    notice("the run is finished: it is at step {} of {}; a larger {} extends it", record.step, steps,
+           at_end ? "-x" : "--patience");
     return true;
 }
 

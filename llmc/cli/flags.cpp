@@ -60,16 +60,16 @@ constexpr Flag kFlags[] = {
     {"",    "--seed",           "N",      &O::seed,           kRun | kGenerate, {0, 4294967295.0}, "of the weights, the data order and the rounding, or of generate's draws"},
     heading("Batches and training"),
     {"-b",  "--batch",          "N",      &O::batch,          kRun | kAny, {1, 1 << 26}, "sequences in a rank's micro-batch, or that --prompts decodes at once; unset and with -d, the fastest that fits"},
-    {"-t",  "--seq-len",        "N",      &O::seq_len,        kRun | kAny, {1, 1 << 20}, "tokens in a sequence; unset, no more than the model's context"},
+    {"-t",  "--seq-len",        "N",      &O::seq_len,        kRun | kAny, {1, 1 << 20}, "tokens in a sequence; unset, that of masked shards, or no more than the model's context"},
     {"-d",  "--total-batch",    "N",      &O::total_batch,    kRun, {1, kMostSteps, true}, "tokens in a step over all ranks, a multiple of -b times -t times the ranks; -1 is one micro-batch each"},
     {"-x",  "--steps",          "N",      &O::steps,          kRun, {0, kMostSteps, true}, "optimizer steps; -1 is one epoch"},
-    {"",    "--epochs",         "X",      &O::epochs,         kRun, {1e-9, 1e6}, "in place of -x: passes over the training data"},
-    {"",    "--patience",       "N",      &O::patience,       kRun, kCount, "stop after N validations in a row that do not improve on the best; 0 is off"},
+    {"",    "--epochs",         "X",      &O::epochs,         kRun, {1e-9, 1e6}, "in place of -x: passes over the training data; unset and with --lora or --dpo, 3"},
+    {"",    "--patience",       "N",      &O::patience,       kRun, kCount, "stop when N times -v steps have not lowered the validation loss, and keep the best model; 0 is off"},
     {"",    "--optimizer",      "adamw|muon", &O::optimizer,  kRun, {}, "muon takes the blocks' matrices, and leaves the rest to AdamW"},
     {"-k",  "--schedule",       "cosine|linear|constant|wsd", &O::schedule, kRun, {}, "of the learning rate"},
-    {"-l",  "--lr",             "X",      &O::learning_rate,  kRun, kReal, "peak learning rate"},
-    {"-u",  "--warmup",         "N",      &O::warmup,         kRun, {0, kMostSteps, true}, "warm-up steps; -1 is a twentieth of the run"},
-    {"-q",  "--final-lr-fraction", "X",   &O::final_fraction, kRun, kReal, "final learning rate, as a fraction of the peak"},
+    {"-l",  "--lr",             "X",      &O::learning_rate,  kRun, kReal, "peak learning rate; unset and with --dpo, 1e-6, or 5e-6 for adapters"},
+    {"-u",  "--warmup",         "N",      &O::warmup,         kRun, {0, kMostSteps, true}, "warm-up steps; -1 is a twentieth of the run, as with --lora or --dpo"},
+    {"-q",  "--final-lr-fraction", "X",   &O::final_fraction, kRun, kReal, "final learning rate, as a fraction of the peak; unset and with --lora or --dpo, 0"},
     {"",    "--cooldown",       "F",      &O::cooldown,       kRun, {0, 1}, "the share of a wsd run's steps that decays"},
     {"-c",  "--weight-decay",   "X",      &O::weight_decay,   kRun, kReal, "on matrices and embeddings"},
     {"",    "--beta1",          "X",      &O::beta1,          kRun, {0, 0.999999}, "how slowly AdamW's mean of the gradient changes"},
@@ -94,7 +94,7 @@ constexpr Flag kFlags[] = {
     heading("Evaluation"),
     {"-v",  "--val-every",      "N",      &O::val_every,      kRun, kCount, "steps between validations; 0 is off"},
     {"-m",  "--val-batches",    "N",      &O::val_batches,    kRun | kEval, {0, kMostSteps, true}, "batches a rank in a validation; -1 is all"},
-    {"-s",  "--sample-every",   "N",      &O::sample_every,   kRun, kInterval, "steps between samples; 0 is off"},
+    {"-s",  "--sample-every",   "N",      &O::sample_every,   kRun, kInterval, "steps between samples; 0 is off, as with --lora or --dpo"},
     {"-g",  "--sample-length",  "N",      &O::sample_length,  kRun, kPositive, "tokens in a sample, counting the start token"},
     {"-h",  "--hellaswag",      "0|1",    &O::hellaswag,      kRun | kEval, kSwitch, "also score HellaSwag"},
     {"",    "--hellaswag-data", "FILE",   &O::hellaswag_data, kPath | kEval, {}, "as `gpt2tool prepare hellaswag` writes it; it implies -h 1"},
@@ -408,6 +408,17 @@ CommandLine parse_command_line(const std::vector<std::string>& arguments) {
     return line;
 }
 
+bool is_given(const CommandLine& line, const std::string& flag) { return line.given.count(find_flag(flag)) > 0; }
+
+CommandLine with_defaults(CommandLine line, const std::vector<std::string>& arguments) {
+    const CommandLine defaults = parse_flags(arguments);
+    for (const Flag* flag : defaults.given) {
+        if (line.given.insert(flag).second)
+            with_field(*flag, [&](auto field) { line.options.*field = defaults.options.*field; });
+    }
+    return line;
+}
+
 std::vector<std::string> settings_to_record(CommandLine line, const RunConfig& run, int64_t steps) {
     if (line.options.mix.empty())
         assign(line, flag_of(&O::train_data), line.options.train_data.value_or(kDefaultTrainData));
@@ -442,6 +453,9 @@ CommandLine resumed_command_line(const CommandLine& line, const RunRecord& recor
     if (line.options.train_data && merged.given.erase(&flag_of(&O::mix)) > 0) merged.options.mix.clear();
     if (!line.options.mix.empty() && merged.given.erase(&flag_of(&O::train_data)) > 0)
         merged.options.train_data.reset();
+    // A run records the steps that its epochs came to. Only other epochs count them anew.
+    if (is_given(line, "--steps") && merged.given.erase(&flag_of(&O::epochs)) > 0) merged.options.epochs.reset();
+    if (line.options.epochs && line.options.epochs != merged.options.epochs) merged.options.steps = -1;
     for (const Flag* flag : line.given) {
         const std::string before = value_text(merged, *flag), after = value_text(line, *flag);
         if (before != after && (flag->use & kRecorded))

@@ -16,6 +16,11 @@ struct CommandLine {
 // An unknown flag, or a value that is not wholly of the flag's kind and range, is a usage error.
 CommandLine parse_command_line(const std::vector<std::string>& arguments);
 
+bool is_given(const CommandLine& line, const std::string& flag);
+
+// Adds those of the `arguments` whose flags are not given.
+CommandLine with_defaults(CommandLine line, const std::vector<std::string>& arguments);
+
 // The arguments that a checkpoint records: the given flags that describe the run rather than this machine or this
 // launch, and the values that the run has worked out for itself.
 std::vector<std::string> settings_to_record(CommandLine line, const RunConfig& run, int64_t steps);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "llmc/cli/commands.h"
+#include "llmc/cli/implied_flags.h"
 #include "llmc/train/history.h"
 
 namespace llmc {
@@ -137,6 +138,8 @@ void start_or_resume(const CommandLine& line, const Story& story, const Placemen
         fail_usage("--init-only starts a model, and -y 1 goes on with one; leave one of them out");
     if (!flags.from.empty() && (flags.init_only || (flags.output.empty() && !flags.dry_run)))
         fail_usage("--from starts a run in another folder; give -o DIR, and leave out --init-only");
+    if (flags.epochs && is_given(line, "--steps"))
+        fail_usage("--epochs and -x both set the length of the run; leave one of them out");
     std::optional<RunFolder> folder;
     if (!flags.output.empty()) folder.emplace(flags.output);
 
@@ -182,8 +185,9 @@ void start_or_resume(const CommandLine& line, const Story& story, const Placemen
         fail("-y 1: '{}' holds no checkpoint; check the folder's name, or give -e and -i to start a run there",
              flags.output);
     }
-    RunConfig run(flags, story, placement);
-    work({line, run, folder ? &*folder : nullptr, {}});
+    const CommandLine fresh = with_implied_flags(line);
+    RunConfig run(fresh.options, story, placement);
+    work({fresh, run, folder ? &*folder : nullptr, {}});
 }
 
 }  // namespace llmc

@@ -20,6 +20,11 @@ std::string validation_digest(const TrainingData& data) {
 
 }  // namespace
 
+bool exhausts_patience(const Options& o, int64_t step, const Standing& standing) {
+    return o.patience > 0 && o.val_every > 0 && step % o.val_every == 0 && standing.best &&
+           step - standing.best->step >= o.patience * o.val_every;
+}
+
 BestSteps::BestSteps(const RunConfig& run, const TrainingData& data, const RunFolder* folder)
     : run_(run), folder_(folder), at_start_(retention_of(run.options, nullptr)) {
     if (!run.group.is_root()) return;
@@ -36,7 +41,9 @@ BestSteps::BestSteps(const RunConfig& run, const TrainingData& data, const RunFo
         return;
     }
     if (!validation.empty()) standing_.validation = validation;
-    standing_.best = lowest_of(validation_losses(*folder, *step));
+    const std::map<int64_t, double> losses = validation_losses(*folder, *step);
+    if (!losses.empty()) first_ = {losses.begin()->first, losses.begin()->second};
+    standing_.best = lowest_of(losses);
     at_start_ = retention_of(run.options, folder);
     for (const int64_t kept : at_start_.best_of(folder->contents().complete)) {
         if (kept < *step || run.resumed->state.record.evaluated) kept_losses_.insert(at_start_.losses.at(kept));
@@ -48,12 +55,16 @@ void BestSteps::add(int64_t step, double loss) {
     bool saves = false;
     if (std::isfinite(loss)) {
         latest_ = {step, loss};
+        if (!first_) first_ = latest_;
         if (!standing_.best || loss < standing_.best->loss) standing_.best = latest_;
         saves = wanted > 0 && (kept_losses_.size() < wanted || loss < *kept_losses_.rbegin());
     }
     if (saves) kept_losses_.insert(loss);
     if (kept_losses_.size() > wanted) kept_losses_.erase(std::prev(kept_losses_.end()));
     if (wanted > 0 && !run_.group.broadcast(saves ? "save" : "").empty()) to_save_ = step;
+    if (run_.options.patience > 0)
+        out_of_patience_ =
+            !run_.group.broadcast(exhausts_patience(run_.options, step, standing_) ? "stop" : "").empty();
 }
 
 Standing BestSteps::standing(bool only_for_its_loss) const {
@@ -62,9 +73,19 @@ Standing BestSteps::standing(bool only_for_its_loss) const {
     return now;
 }
 
-void BestSteps::report() const {
+void BestSteps::report(int64_t step) const {
     const std::optional<ValidatedStep>& best = standing_.best;
-    if (!best || !latest_ || (best->step == latest_->step && run_.options.keep_best == 0)) return;
+    if (!best || !first_ || !latest_) return;
+    const Options& o = run_.options;
+    if (out_of_patience_) {
+        say_aside("--patience {} ends the run at step {}: the val loss has not improved since step {}\n", o.patience,
+                  step, best->step);
+    }
+    if ((run_.start.base || o.dpo > 0) && first_->step < latest_->step) {
+        say_aside("held-out loss: {:f} at step {}, and {:f} at step {}\n", first_->loss, first_->step, latest_->loss,
+                  latest_->step);
+    }
+    if (best->step == latest_->step && o.keep_best == 0) return;
     const bool kept = folder_ && exists(folder_->model_path(best->step));
     say_aside("best val loss {:f} at step {}{}; {}\n", best->loss, best->step,
               best->step == latest_->step ? "" : fmt::format(", and the run ended at {:f}", latest_->loss),

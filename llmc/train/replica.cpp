@@ -113,14 +113,25 @@ std::vector<float> Replica::losses(const Batch& batch) {
 }
 
 // The cache lies in the activations' memory, so any other pass voids it.
-std::vector<float> Replica::next_logits(const std::vector<int32_t>& tokens, int64_t past) {
-    Batch batch(1, int64_t(tokens.size()));
-    batch.inputs = tokens;
-    batch.positions[0] = int32_t(past);
+std::vector<float> Replica::generate(const Batch& batch, std::optional<int64_t> prompted_sequence) {
     Arena arena(activations_.data());
     const KvCache cache(arena, network_->shape, build_precision(), shape_.sequences, shape_.window);
-    Pass pass(place(arena.used()), batch, Generating{cache, past == 0 ? std::optional<int64_t>(0) : std::nullopt});
+    Pass pass(place(arena.used()), batch, Generating{cache, prompted_sequence});
     return pass.next_logits([&] { return network_->forward(pass); });
+}
+
+std::vector<float> Replica::prompt_logits(const std::vector<int32_t>& prompt, int64_t sequence) {
+    Batch batch(1, int64_t(prompt.size()));
+    batch.inputs = prompt;
+    return generate(batch, sequence);
+}
+
+std::vector<float> Replica::next_logits(const std::vector<int32_t>& tokens, int64_t past) {
+    if (past == 0) return prompt_logits(tokens, 0);
+    Batch batch(1, 1);
+    batch.inputs = tokens;
+    batch.positions[0] = int32_t(past);
+    return step_logits(batch);
 }
 
 KernelChoices Replica::tune() {

@@ -36,11 +36,17 @@ public:
     // The logits after `tokens`, which follow the `past` tokens that earlier calls left in the cache.
     std::vector<float> next_logits(const std::vector<int32_t>& tokens, int64_t past);
 
+    // The same for a cache of several sequences. The first starts one of them anew. The second takes a token for each
+    // of the first B, at the batch's positions, and gives their logits one row after the other.
+    std::vector<float> prompt_logits(const std::vector<int32_t>& prompt, int64_t sequence);
+    std::vector<float> step_logits(const Batch& batch) { return generate(batch, std::nullopt); }
+
     // A GPU has several kernels for some ops. This times them on one batch of random tokens.
     KernelChoices tune();
 
 private:
     PassPlace place(int64_t first_byte = 0);
+    std::vector<float> generate(const Batch& batch, std::optional<int64_t> prompted_sequence);
 
     Device& device_;
     std::unique_ptr<Network> network_;

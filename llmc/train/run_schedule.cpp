@@ -3,11 +3,26 @@
 namespace llmc {
 namespace {
 
+constexpr int64_t kStepsForEachOfWarmup = 20;
+constexpr double kMostSteps = 2e9;
+
+int64_t steps_of(const RunConfig& run, int64_t tokens) {
+    const Options& o = run.options;
+    if (o.steps >= 0) return o.steps;
+    const double epochs = o.epochs.value_or(1),
+                 steps = std::round(epochs * double(tokens)) / double(run.tokens_per_step);
+    if (steps > kMostSteps)
+        fail_usage("--epochs {:g} is {:.3g} steps, and the limit is {:g}; give fewer", epochs, steps, kMostSteps);
+    if (steps >= 1) return int64_t(steps);
+    fail("one epoch is {} tokens, {}less than a step of {}; set the steps with -x, or lower -d", tokens,
+         epochs == 1 ? "" : fmt::format("so --epochs {:g} is ", epochs), run.tokens_per_step);
+}
+
 Schedule schedule_of(const Options& o, int64_t steps) {
     return {o.schedule,
             float(o.learning_rate),
             float(o.final_fraction),
-            o.warmup,
+            o.warmup < 0 ? ceil_div(steps, kStepsForEachOfWarmup) : o.warmup,
             steps,
             o.cooldown.value_or(kDefaultCooldown)};
 }
@@ -16,10 +31,7 @@ Schedule schedule_of(const Options& o, int64_t steps) {
 
 Schedule make_schedule(const RunConfig& run, const Options& recorded, int64_t tokens) {
     const Options& o = run.options;
-    const int64_t steps = o.steps >= 0 ? o.steps : tokens / run.tokens_per_step;
-    if (steps == 0 && o.steps < 0)
-        fail("one epoch is {} tokens, less than a step of {}; set the steps with -x, or lower -d", tokens,
-             run.tokens_per_step);
+    const int64_t steps = steps_of(run, tokens);
     Schedule schedule = schedule_of(o, steps);
     if (!run.resumed) return schedule;
 

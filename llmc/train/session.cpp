@@ -44,7 +44,7 @@ Session::Session(const RunConfig& run, TrainingData& data, Comm& comm, Replica& 
                               run.shape.T, run.tokens_per_step / run.group.size()),
               logs_ ? &*logs_ : nullptr),
       interrupts_(run.group, launch_time, run.options.save_minutes, run.options.max_minutes) {
-    record_.warms_up = data.schedule.warmup_steps == run.options.warmup;
+    record_.warms_up = data.schedule.warmup_steps > 0 || run.options.warmup <= 0;
     if (logs_ && !run.parent.empty()) report_.parent(step(), std::filesystem::proximate(run.parent, folder->path()));
     record_.traits = run.traits;
     checkpoints_.warn_if_disk_is_small(step(), data.schedule.steps);
@@ -68,7 +68,7 @@ void Session::run() {
     checkpoints_.confirm();
     if (!group_.alone()) notice("all {} ranks ended with identical weights", group_.size());
     report_.finish();
-    best_.report();
+    best_.report(step());
 }
 
 // --keep-best can only judge a checkpoint whose step was validated.

@@ -23,7 +23,7 @@ public:
     bool time_to_validate() const { return !record_.evaluated; }
     bool time_to_save() const;
     bool time_to_sample() const;
-    bool finished() const { return record_.step >= data_.schedule.steps; }
+    bool finished() const { return record_.step >= data_.schedule.steps || best_.out_of_patience(); }
     bool diverged() const { return steps_taken_ > 0 && guard_.diverged(); }
 
     void validate();

@@ -134,6 +134,9 @@ void open_validation(TrainingData& data, const RunConfig& run, const Options& re
         add(o.mix.empty() ? "" : source.pattern, opened.validation ? 0 : source.weight, *source.validation,
             !o.mix.empty() || source.spreads_validation);
     }
+    if (o.patience > 0 && data.validation.empty())
+        fail_usage("--patience {} needs a validation loss; give -j, with -v and -m above 0, or use --patience 0",
+                   o.patience);
     if (o.keep_best > 0 && data.validation.empty())
         fail_usage("--keep-best {} needs a validation loss; give -j, with -v and -m above 0, or use --keep-best 0",
                    o.keep_best);

@@ -49,7 +49,7 @@ def test_whole_numbers_may_have_an_exponent():
         ("-b 4x", ["'4x'"]),
         ("-b 2.5", ["whole number"]),
         ("-b 1e7", ["limit is 67108864"]),
-        ("-u -1", ["-u (--warmup)", "'-1'"]),
+        ("-u -2", ["-u (--warmup)", "'-2'"]),
         ("-x -2", ["or -1"]),
         ("-x", ["-x (--steps) needs a value"]),
         ("-o -x 5", ["-o (--output) needs a value"]),
