@@ -69,7 +69,7 @@ void run_attention(Ops::State& s, const CudnnAttention::Pass& pass, const Candid
         if (s.tuner.trusts(key, candidates)) return candidates.run(1);
         const std::string reason =
             "cuDNN's result on this GPU differs from ours, or from run to run, so attention will "
-            "be about ten times slower; install another cuDNN, and check the GPU with make test-gpu";
+            "not use tensor cores; install another cuDNN, and check the GPU with make test-gpu";
         if (is_quiet()) print_message("notice", reason);  // another rank's GPU may be the only faulty one
         throw CudnnRefusal(reason);
     } catch (const CudnnRefusal& refusal) {

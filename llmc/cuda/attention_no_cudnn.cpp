@@ -8,7 +8,7 @@ int64_t CudnnAttention::workspace_allowance(Pass /*pass*/) { return 0; }
 std::unique_ptr<CudnnAttention> CudnnAttention::start(cudaStream_t /*stream*/, int /*major*/,
                                                       const std::string& /*description*/) {
     throw CudnnRefusal(
-        "this build has no cuDNN; install cuDNN 9 and run make again, or attention stays about ten times slower");
+        "this build has no cuDNN; install cuDNN 9 and run make again, or attention uses no tensor cores");
 }
 
 }  // namespace llmc

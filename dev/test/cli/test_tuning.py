@@ -78,7 +78,7 @@ def test_a_wrong_cudnn_gives_way_to_our_kernel_loudly(fault, tune):
     for _ in range(2 if tune == "on" else 1):  # the second run finds the verdict in the cache
         run = train(flags, "emulated-bf16", env={"EMULATED_CUDNN": fault})
         assert run.err.count("differs from ours") == 1
-        assert "ten times slower" in run.err
+        assert "not use tensor cores" in run.err
         assert_close(run.losses + run.norms, own.losses + own.norms, relative=2e-3)
 
 
