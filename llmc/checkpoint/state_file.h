@@ -1,4 +1,4 @@
-// One rank's training state: ours, which docs/checkpoints.md specifies, or llm.c's.
+// One rank's training state: ours, which docs/formats.md specifies, or llm.c's.
 #pragma once
 #include <map>
 #include <optional>

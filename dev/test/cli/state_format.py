@@ -1,4 +1,4 @@
-"""The state file, read and written from docs/checkpoints.md alone."""
+"""The state file, read and written from docs/formats.md alone."""
 
 import struct
 from pathlib import Path

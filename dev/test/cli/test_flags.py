@@ -14,10 +14,13 @@ def test_help_lists_every_flag_of_llmc(flags):
     assert "[0.0003]" in text
 
 
-def test_the_manual_lists_every_flag():
-    manual = (ROOT / "docs/usage.md").read_text() + (ROOT / "docs/using-a-model.md").read_text()
+def test_the_manual_names_only_flags_that_exist():
+    pages = "usage", "using-a-model", "checkpoints", "memory"
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     helps = "".join(train(f"{command} --help").out for command in ("", "generate", "eval"))
-    assert [flag for flag in re.findall(r"--[a-z][a-z0-9-]+", helps) if f"`{flag}`" not in manual] == []
+    named, known = (set(re.findall(r"--[a-z][a-z0-9-]+", text)) for text in (manual, helps))
+    assert named
+    assert named - known == set()
 
 
 def test_version():

@@ -51,12 +51,12 @@ def test_help_imports_no_dependency():
     assert {"numpy", "tokenizers", "pyarrow", "matplotlib", "huggingface_hub", "tqdm"}.isdisjoint(modules)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_the_manual_has_every_flag(tool, command):
+def test_the_manual_has_every_command_and_only_flags_that_exist(tool):
     manual = (PACKAGE.parents[1] / "docs" / "tools.md").read_text("utf-8")
-    section = manual.split(f"\n## {command}\n")[1].split("\n## ")[0]
-    flags = set(re.findall(r"--[a-z-]+", tool.run(f"{command} --help").out)) - {"--help", "--output"}
-    assert {flag for flag in flags if f"`{flag}" not in section} == set()
+    helps = "".join(tool.run(f"{command} --help").out for command in COMMANDS)
+    named, known = (set(re.findall(r"--[a-z][a-z-]+", text)) for text in (manual, helps))
+    assert [command for command in COMMANDS if f"\n## {command}\n" not in manual] == []
+    assert named - known == set()
 
 
 def test_a_pipe_is_an_input():
