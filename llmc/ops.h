@@ -321,8 +321,9 @@ public:
     void cross_entropy(Span<float> losses, In<2> logits, Span<const int32_t> targets, int64_t V);
 
     // The same, and in place, logits = scale * d loss / d logits; that is 0 past V and for an ignored target.
+    // With `host_weights` (N), each row's gradient is also multiplied by its weight.
     void cross_entropy_with_gradient(Span<float> losses, Out<2> logits, Span<const int32_t> targets, int64_t V,
-                                     float scale);
+                                     float scale, const float* host_weights = nullptr);
 
     // total (1) += the sum of the values, or of their squares.
     void add_sum(Span<double> total, Span<const float> values);

@@ -44,6 +44,7 @@ struct RunRecord {
     int64_t validation_rows = 0;  // in a validation batch, as the run began; 0 if that was not recorded
     DataOrder order;
     std::vector<uint64_t> shards;  // the data shards' fingerprints, as `order` numbers them
+    ReferenceScores reference;     // for --dpo
 };
 
 }  // namespace llmc

@@ -82,6 +82,30 @@ void write_record(Manifest& m, const RunRecord& r) {
     if (!sources.empty()) m.add_words("order.sources", sources);
 }
 
+// A pair is two words: its key, and its two scores with the chosen answer's in the low half.
+void write_reference(Manifest& m, const ReferenceScores& reference) {
+    if (reference.entries.empty()) return;
+    std::vector<uint64_t> words;
+    for (const auto& [key, scores] : reference.entries) {
+        const uint64_t low = bit_cast<uint32_t>(scores.chosen), high = bit_cast<uint32_t>(scores.rejected);
+        words.insert(words.end(), {key, high << 32 | low});
+    }
+    m.add("reference.step", reference.step);
+    m.add_words("reference.scores", words);
+}
+
+ReferenceScores read_reference(const Manifest& m, int64_t step) {
+    if (!m.has("reference.step")) return {};
+    ReferenceScores reference{m.number("reference.step", 0, step), {}};
+    const std::vector<uint64_t> words = m.words("reference.scores");
+    for (size_t i = 0; i + 2 <= words.size(); i += 2) {
+        if (i > 0 && words[i] <= words[i - 2]) m.refuse("reference.scores");
+        const auto low = uint32_t(words[i + 1]), high = uint32_t(words[i + 1] >> 32);
+        reference.entries.push_back({words[i], {bit_cast<float>(low), bit_cast<float>(high)}});
+    }
+    return reference;
+}
+
 RunRecord read_record(const Manifest& m) {
     RunRecord r;
     r.step = m.number("step", 0, kMostCount);
@@ -115,6 +139,7 @@ RunRecord read_record(const Manifest& m) {
         if (!(source.weight > 0 && source.weight < 1e300) || sources[i + 2] > INT64_MAX / 2) m.refuse("order.sources");
         order.sources.push_back(source);
     }
+    r.reference = read_reference(m, r.step);
     return r;
 }
 
@@ -203,6 +228,7 @@ void save_state(const std::string& path, const RunRecord& record, const std::opt
     for (const auto& [key, field] : kShapeKeys) m.add(key, layout.shape().*field);
     if (!layout.shape().is_llmcs()) m.add(kDescriptorKey, layout.shape().descriptor());
     write_record(m, record);
+    if (sharding.world().rank == 0) write_reference(m, record.reference);
     if (model) {
         m.add_words("model.header_checksum", {model->header});
         m.add_words("model.checksums", model->blocks);

@@ -112,6 +112,7 @@ void print_settings(const RunConfig& run, const TrainingData& data, const std::s
                                  shape.state.master ? " with FP32 masters" : "", name_of(shape.state.dtype),
                                  o.fp8 ? ", FP8 products" : ""));
     row("optimizer", o.optimizer == OptimizerKind::Muon ? "Muon on the blocks' matrices, AdamW on the rest" : "AdamW");
+    if (o.dpo > 0) row("loss", fmt::format("DPO, beta {:g}", o.dpo));
     row("ranks", run.group.size() == 1 ? "1" : fmt::format("{}, with -z {}", run.group.size(), shape.zero_stage));
     row("memory", fmt::format("{} with -r {}", format_bytes(run.memory.total()), int(shape.recompute)));
     if (shape.state.offload != Offload::None)
@@ -184,6 +185,8 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     phases.finish("libraries");
     start.tuning = choose_kernels(run, replica, start.machine, start.tuning);
     if (!start.tuning.made_for.empty()) phases.finish("tuning");
+    start.reference = data.unscored_pairs ? data.unscored_pairs->score(replica, run) : ReferenceScores();
+    if (data.unscored_pairs) phases.finish("reference model");
 
     if (attempt.folder && run.group.is_root()) tidy_folder(*attempt.folder, run, attempt.damaged, data.tokenizer);
     Session session(run, data, *comm, replica, attempt.folder, start, phases.start());

@@ -40,6 +40,8 @@ void describe_state(const StateFile& state, const LayoutOf& layout_of) {
     row("data order",
         fmt::format("{} shards, seed {}, B {}, T {}, {} ranks, since step {}", record.shards.size(), record.order.seed,
                     record.order.B, record.order.T, record.order.ranks, record.order.first_step));
+    if (const ReferenceScores& reference = record.reference; !reference.entries.empty())
+        row("reference", fmt::format("the scores of {} pairs at step {}", reference.entries.size(), reference.step));
     for (const std::string& setting : record.settings) row("setting", setting);
 }
 
@@ -92,7 +94,8 @@ void inspect_shard(const std::string& path) {
     Tokenizer none("", {}, kMaxVocabulary);
     Corpus corpus("inspect", {path}, kMaxVocabulary, none);
     const TokenShard& shard = corpus.shards()[0];
-    row("kind", corpus.is_masked() ? "token shard with a loss mask" : "token shard");
+    const char* masked_kind = shard.holds_pairs ? "token shard of preference pairs" : "token shard with a loss mask";
+    row("kind", corpus.is_masked() ? masked_kind : "token shard");
     row("tokens", std::to_string(corpus.tokens()));
     std::vector<int32_t> tokens;
     int64_t largest = 0, targets = 0;

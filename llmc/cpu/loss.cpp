@@ -30,13 +30,14 @@ void Ops::cross_entropy(Span<float> losses, In<2> logits, Span<const int32_t> ta
 }
 
 void Ops::cross_entropy_with_gradient(Span<float> losses, Out<2> logits, Span<const int32_t> targets, int64_t V,
-                                      float scale) {
+                                      float scale, const float* host_weights) {
     const int64_t width = logits.shape[1];
     for_each_row(logits.shape[0], width, [&](int64_t n) {
         thread_local Scratch scratch;
         floatX* row = logits.data + n * width;
         const bool ignored = targets.data[n] < 0;
-        losses.data[n] = ignored ? 0 : row_loss_and_gradient(row, scratch.get(V), targets.data[n], V, scale);
+        const float row_scale = host_weights ? scale * host_weights[n] : scale;
+        losses.data[n] = ignored ? 0 : row_loss_and_gradient(row, scratch.get(V), targets.data[n], V, row_scale);
         std::fill(ignored ? row : row + V, row + width, floatX{});
     });
 }

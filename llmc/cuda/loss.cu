@@ -18,7 +18,7 @@ constexpr size_t kReductionBytes = 1024;  // of shared memory
 template <bool Stashes>
 __global__ void __launch_bounds__(kMostLossThreads, 2)
     cross_entropy_kernel(float* losses, floatX* dlogits, const floatX* logits, const int32_t* targets, int V, int width,
-                         float scale) {
+                         float scale, const float* weights) {
     const int64_t n = block_in_grid();
     const int first = thread_in_block() * kPack, stride = threads_in_block() * kPack, target = targets[n];
     const int whole = V / kPack * kPack;  // the columns in packs that hold no padding
@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(kMostLossThreads, 2)
     if (!dlogits) return;
 
     dlogits += n * width;
+    if (weights) scale *= weights[n];
     const float factor = target < 0 ? 0 : scale / row_sum;
     const auto scaled_probability = [&](float logit) { return fast_exp2(fmaf(logit, kLog2e, -row_shift)) * factor; };
     const auto write = [&](int column, Pack values) {
@@ -68,27 +69,29 @@ __global__ void made_up_logits_kernel(floatX* logits, int64_t count) {
 }
 
 void run_loss(cudaStream_t stream, bool stashes, Span<float> losses, floatX* dlogits, In<2> logits,
-              Span<const int32_t> targets, int64_t V, float scale) {
+              Span<const int32_t> targets, int64_t V, float scale, const float* weights) {
     const int64_t width = logits.shape[1];
     const int threads = int(std::min<int64_t>(kMostLossThreads, round_up(width / kPack, kWarp)));
     launch(stream, stashes ? cross_entropy_kernel<true> : cross_entropy_kernel<false>,
            {logits.shape[0], threads, stashes ? width * sizeof(floatX) : 0}, losses.data, dlogits, logits.data,
-           targets.data, int(V), int(width), scale);
+           targets.data, int(V), int(width), scale, weights);
 }
 
 }  // namespace
 
 void Ops::cross_entropy(Span<float> losses, In<2> logits, Span<const int32_t> targets, int64_t V) {
-    run_loss(state_->stream, false, losses, nullptr, logits, targets, V, 0);
+    run_loss(state_->stream, false, losses, nullptr, logits, targets, V, 0, nullptr);
 }
 
 void Ops::cross_entropy_with_gradient(Span<float> losses, Out<2> logits, Span<const int32_t> targets, int64_t V,
-                                      float scale) {
+                                      float scale, const float* host_weights) {
+    float* weights = host_weights ? state_->scratch<float>() : nullptr;
+    if (weights) state_->device.upload(weights, host_weights, losses.bytes());
     // Stashing reads memory once, but leaves room for fewer rows in flight.
     const bool fits =
         logits.shape[1] * sizeof(floatX) + kReductionBytes <= properties(state_->device).sharedMemPerBlockOptin;
     const auto run = [&](int index) {
-        run_loss(state_->stream, fits && index == 0, losses, logits.data, logits, targets, V, scale);
+        run_loss(state_->stream, fits && index == 0, losses, logits.data, logits, targets, V, scale, weights);
     };
     const auto make_up_logits = [&](int /*index*/) {
         launch(state_->stream, made_up_logits_kernel, grid_for(logits.size()), logits.data, logits.size());

@@ -29,7 +29,7 @@ TokenShard open_masked_shard(const File& file, const Tokenizer& tokenizer, int64
     if (rows < 0 || T < 1 || T > 1 << 20)
         fail("'{}' is damaged: its header has {} rows of {} tokens; prepare the data again", file.path(), rows, T);
     check_file_size(file, kHeaderBytes + 4 * rows * (T + 1));
-    TokenShard shard{file.path(), rows * (T + 1), 4, nullptr, T};
+    TokenShard shard{file.path(), rows * (T + 1), 4, nullptr, T, header[4] != 0};
     if (header[1] == 1) shard.unmarked_starts = std::make_shared<RecordStarts>(tokenizer, V);
     return shard;
 }

@@ -24,7 +24,8 @@ struct TokenShard {
     int64_t tokens = 0;
     int64_t token_bytes = 2;
     std::shared_ptr<const std::string> text;  // the tokens of a text, as a file would hold them; null for a file
-    int64_t masked_T = 0;  // a shard with a loss mask is rows of this many inputs, and one token more
+    int64_t masked_T = 0;      // a shard with a loss mask is rows of this many inputs, and one token more
+    bool holds_pairs = false;  // its records are a chosen answer, a rejected one, a chosen one, and so on
     std::shared_ptr<const RecordStarts> unmarked_starts{};  // of a masked shard of version 1
     mutable WatchedFile watched{};
 

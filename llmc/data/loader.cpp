@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
+#include "llmc/base/checksum.h"
 #include "llmc/base/error.h"
 
 namespace llmc {
@@ -12,6 +14,31 @@ std::vector<uint32_t> identity_order(size_t size) {
     std::vector<uint32_t> items(size);
     std::iota(items.begin(), items.end(), 0);
     return items;
+}
+
+// `row` has the words of the batch's inputs from `at` on, and one more. Only its padding has no target.
+void add_pairs(Batch& batch, int64_t at, const std::vector<int32_t>& row, const TokenShard& shard, int64_t first) {
+    const int64_t T = shard.masked_T;
+    std::vector<int64_t> starts{0};
+    size_t records = 0;  // with a target
+    bool answered = false;
+    for (int64_t i = 1; i <= T + 1; i++) {
+        if (i <= T && (row[i] & kStartBit) == 0) {
+            answered = answered || (row[i] & kTargetBit) != 0;
+        } else if (answered || i <= T) {
+            starts.push_back(i);
+            records += size_t(std::exchange(answered, false));
+        }
+    }
+    if (records == 0 || records % 2 != 0 || starts.size() != records + 1) {
+        throw DataError(fmt::format("'{}' is damaged: its row {} does not hold whole pairs; prepare the data again",
+                                    shard.path, first / T));
+    }
+    for (size_t r = 0; r < records; r += 2) {
+        const int64_t begin = starts[r], end = starts[r + 2];
+        const uint64_t key = Checksum().add(&row[begin], (end - begin) * int64_t{sizeof(int32_t)}).value();
+        batch.pairs.push_back({at + begin, at + starts[r + 1], at + std::min(end, T), key});
+    }
 }
 
 }  // namespace
@@ -28,6 +55,7 @@ void read_into(Batch& batch, int64_t at, Corpus& corpus, size_t shard, int64_t f
             batch.positions[at + i] = (tokens[i] & kStartBit) != 0 ? 0 : batch.positions[at + i - 1] + 1;
     }
     batch.masked = batch.masked || masked_T > 0;
+    if (corpus.shards()[shard].holds_pairs) add_pairs(batch, at, tokens, corpus.shards()[shard], first);
 }
 
 TrainLoader::TrainLoader(Corpus corpus, const DataOrder& order) : Loader(order), corpus_(std::move(corpus)) {

@@ -6,6 +6,7 @@
 
 #include "llmc/base/tensor.h"
 #include "llmc/data/corpus.h"
+#include "llmc/data/pairs.h"
 #include "llmc/random/mt19937.h"
 
 namespace llmc {
@@ -23,6 +24,7 @@ struct Batch {
     std::vector<int32_t> inputs, targets;
     std::vector<int32_t> positions;  // of each input in its document: a whole row, or one record of a packed row
     bool masked = false;             // it has rows with a loss mask, so many of its targets may be absent
+    std::vector<Pair> pairs;         // if there are any, the loss is theirs, and not the targets'
 };
 
 // Reads `count` inputs, from the shard's input `first` on, and their targets into the batch from element `at` on.

@@ -31,6 +31,15 @@ struct TargetRows {
         return all;
     }
 
+    // The other way, with 0 for the padding.
+    std::vector<float> gather(std::vector<float> all) const {
+        if (!gathers) return all;
+        std::vector<float> values;
+        values.reserve(rows.size());
+        for (const int32_t row : rows) values.push_back(row == kNone ? 0 : all[row]);
+        return values;
+    }
+
     bool gathers = false;                // false if all rows are needed; the lists then mean nothing
     std::vector<int32_t> rows, targets;  // those with a target, and then padding
     std::vector<int32_t> places;         // of each of the batch's rows among them

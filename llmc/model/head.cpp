@@ -30,14 +30,40 @@ struct Head::Rows {
 
     // Calls use(logits, chunk) for each chunk. chunk(tensor) is those rows of a tensor.
     template <class Use>
-    void for_each_chunk(Use use) const {
+    void for_each_chunk(Use use) {
         for (int64_t first = 0; first < count; first += t.logits.shape[0]) {
             const ProfiledRange range("head");
             const Out<2> logits = t.logits.slice(0, std::min(t.logits.shape[0], count - first));
             const auto chunk = [&](auto tensor) { return tensor.slice(first, logits.shape[0]); };
-            if (t.ops) t.ops->linear(logits, chunk(x), {t.matrix(weight), {}});
+            if (t.ops && !has_logits) t.ops->linear(logits, chunk(x), {t.matrix(weight), {}});
             use(logits, chunk);
         }
+    }
+
+    // At each of the batch's inputs. This waits for the device.
+    std::vector<float> cross_entropies() {
+        for_each_chunk([&](Out<2> logits, auto chunk) {
+            t.ops->cross_entropy(chunk(t.losses), logits, chunk(t.targets), t.shape.vocabulary);
+        });
+        has_logits = count <= t.logits.shape[0];
+        return kept.spread(download_floats(*t.place.device, t.losses.data, count));
+    }
+
+    // Adds the pairs' losses to the total, and returns the weight of each row's cross-entropy in their gradient.
+    std::vector<float> weigh_pairs() {
+        const std::vector<float> losses = cross_entropies();
+        std::vector<float> weights(t.N), pair_losses;
+        for (const Pair& pair : t.batch.pairs) {
+            const PairLoss one(pair, losses, t.training->beta);
+            std::fill(weights.begin() + pair.begin, weights.begin() + pair.middle, float(one.weight));
+            std::fill(weights.begin() + pair.middle, weights.begin() + pair.end, float(-one.weight));
+            pair_losses.push_back(float(one.loss));
+            t.training->preference_total->add(one.preferences);
+        }
+        const Span<float> on_device = t.losses.slice(0, int64_t(pair_losses.size()));
+        t.place.device->upload(on_device.data, pair_losses.data(), on_device.bytes());
+        t.ops->add_sum(t.training->loss_total, on_device);
+        return kept.gather(std::move(weights));
     }
 
     Tape& t;
@@ -46,16 +72,12 @@ struct Head::Rows {
     const TargetRows kept{t.batch};
     const int64_t count = kept.gathers ? int64_t(kept.rows.size()) : t.N;
     Buffer gathered;
+    bool has_logits = false;  // one chunk holds them all, and they are made
 };
 
 std::vector<float> Head::losses() {
-    Tape& t = tape_;
-    const Rows rows(*this);
-    if (!t.ops) return {};
-    rows.for_each_chunk([&](Out<2> logits, auto chunk) {
-        t.ops->cross_entropy(chunk(t.losses), logits, chunk(t.targets), t.shape.vocabulary);
-    });
-    return rows.kept.spread(download_floats(*t.place.device, t.losses.data, rows.count));
+    Rows rows(*this);
+    return tape_.ops ? rows.cross_entropies() : std::vector<float>();
 }
 
 // Each chunk of logits turns into its own gradient, softmax(logits) - onehot(target), in place.
@@ -68,16 +90,20 @@ Gradient Head::backward(float scale) {
     if (t.ops) t.training->gradients->start(t.training->micro);
 
     Rows rows(*this);
+    const bool of_pairs = !t.batch.pairs.empty();
+    const std::vector<float> row_weights = of_pairs ? rows.weigh_pairs() : std::vector<float>();
     Gradient d = t.derivative_of(x_);
     d->buffer = t.borrow(x_.width);
     const Out<2> dx = t.view(*d);
     rows.for_each_chunk([&](Out<2> logits, auto chunk) {
         const Grad<2> dweight = t.gradient<2>(weight_);
         if (!t.ops) return;
-        t.ops->cross_entropy_with_gradient(chunk(t.losses), logits, chunk(t.targets), t.shape.vocabulary, scale);
+        t.ops->cross_entropy_with_gradient(
+            chunk(t.losses), logits, chunk(t.targets), t.shape.vocabulary, scale,
+            of_pairs ? chunk(Span<const float>{row_weights.data(), {rows.count}}).data : nullptr);
         t.ops->linear_backward(chunk(dx), dweight, logits, chunk(rows.x), t.matrix(weight_));
     });
-    if (t.ops) t.ops->add_sum(t.training->loss_total, t.losses.slice(0, rows.count));
+    if (t.ops && !of_pairs) t.ops->add_sum(t.training->loss_total, t.losses.slice(0, rows.count));
     t.drop(x_);
     if (!rows.kept.gathers) return d;
     std::swap(d->buffer, rows.gathered);

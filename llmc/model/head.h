@@ -1,7 +1,7 @@
 // The output layer, logits = x weight^T, and the loss.
 //
-// The logits of a whole micro-batch would take 6 GiB at d12, so they are made and used a chunk of rows at a time. With a
-// loss mask, only the rows that have a target are made at all.
+// The logits of a whole micro-batch would take 6 GiB at d12, so they are made and used a chunk of rows at a time. With
+// a loss mask, only the rows that have a target are made at all.
 #pragma once
 #include "llmc/model/pass.h"
 
@@ -16,6 +16,7 @@ public:
     std::vector<float> losses();
 
     // Adds the losses to the pass's total, and `scale` times their gradient to the weight's. Returns that of x.
+    // If the batch has pairs, the losses are theirs, as llmc/model/dpo.h defines them.
     Gradient backward(float scale);
 
     // Computes the logits after each sequence's last token.

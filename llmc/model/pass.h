@@ -10,6 +10,7 @@
 
 #include "llmc/data/loader.h"
 #include "llmc/model/adapters.h"
+#include "llmc/model/dpo.h"
 #include "llmc/model/kv_cache.h"
 #include "llmc/optim/gradients.h"
 
@@ -58,6 +59,10 @@ struct Training {
     MicroBatch micro{};
     Gradients* gradients = nullptr;
     Span<double> loss_total{};
+
+    // For a batch of pairs.
+    double beta = 0;
+    Preferences* preference_total = nullptr;
 };
 
 // A pass that generates text. Its batch is a prompt, which fills one sequence of the cache from its start; or else one

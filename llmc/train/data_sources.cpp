@@ -294,7 +294,15 @@ Corpus open_to_score(const RunConfig& run, const char* flag, const std::string& 
         notice("scoring {} of the {} files in '{}': {}", input.files.size(), all, pattern,
                describe_files(input.paths()));
     }
-    return open_corpus(input, run.layout.shape().vocabulary, tokenizer);
+    Corpus corpus = open_corpus(input, run.layout.shape().vocabulary, tokenizer);
+    for (const TokenShard& shard : corpus.shards()) {
+        if (!shard.holds_pairs) continue;
+        fail_usage(
+            "{} '{}' holds preference pairs, whose loss depends on a run's reference model; training with --dpo "
+            "reports it for the pairs of -j",
+            flag, shard.path);
+    }
+    return corpus;
 }
 
 }  // namespace llmc

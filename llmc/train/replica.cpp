@@ -68,7 +68,8 @@ Replica::Replica(Comm& comm, std::unique_ptr<Network> network, const Sharding& s
       rotations_(device_, rotation_bytes(*network_, shape), "the table of rotations"),
       totals_(zeros(device_, 2 * sizeof(double), "the running totals")),
       arrays_{state_.weights.as(build_precision()), {}, {}, {}, {}},
-      adapters_(adapters_in(sharding.layout(), *network_, arrays_.weights)) {
+      adapters_(adapters_in(sharding.layout(), *network_, arrays_.weights)),
+      beta_(options.dpo) {
     if (rotations_.data())
         device_.upload(rotations_.data(), rotation_table(network_->frequencies, rotated_positions(shape)).data(),
                        rotations_.bytes());
@@ -89,7 +90,7 @@ PassPlace Replica::place(int64_t first_byte) {
 void Replica::forward_and_backward(const Batch& batch, const MicroBatch& micro, float scale) {
     Pass pass(place(), batch,
               Training{shape_.recompute, shape_.fp8 != Fp8::Off, micro, &optimizer_->gradients(),
-                       Arena(totals_.data()).take<double>(1)});
+                       Arena(totals_.data()).take<double>(1), beta_, &preferences_});
     network_->backward(pass, network_->forward(pass).backward(scale));
     pass.finish();
 }

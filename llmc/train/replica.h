@@ -1,5 +1,7 @@
 // One rank's copy of a model: its weights on a device, the memory of its passes and, in training, its optimizer.
 #pragma once
+#include <utility>
+
 #include "llmc/optim/optimizer.h"
 #include "llmc/train/options.h"
 #include "llmc/train/story.h"
@@ -27,6 +29,9 @@ public:
 
     // That total, which starts again from 0, and the sum of the squares of this rank's share of the gradients.
     std::array<double, 2> take_losses_and_squared_gradients();
+
+    // With --dpo: the sums over the pairs that were trained on since the last call.
+    Preferences take_preferences() { return std::exchange(preferences_, {}); }
 
     void update(const OptimizerStep& step);
 
@@ -57,6 +62,8 @@ private:
     OptimizerArrays arrays_;
     std::optional<Adapters> adapters_;
     std::optional<Optimizer> optimizer_;
+    double beta_;
+    Preferences preferences_;
 };
 
 // Random tokens, the same on every call.

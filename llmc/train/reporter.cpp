@@ -19,6 +19,16 @@ std::string time_left(double seconds) {
                         : fmt::format(" | {}m {:02}s left", left / 60, left % 60);
 }
 
+std::string columns_of(const Preferences& p) {
+    return fmt::format("margin {:+.4f} | accuracy {:.3f}", p.margin(), p.accuracy);
+}
+
+std::string json_fields_of(const Preferences& p, const char* prefix) {
+    return fmt::format(R"(,"{0}margin":{1},"{0}accuracy":{2},"{0}chosen_reward":{3},"{0}rejected_reward":{4})", prefix,
+                       json_number(p.margin()), json_number(p.accuracy), json_number(p.chosen_reward),
+                       json_number(p.rejected_reward));
+}
+
 }  // namespace
 
 Reporter::Reporter(int64_t steps, int64_t tokens_per_step, std::optional<double> ideal_seconds, LogFiles* logs)
@@ -30,9 +40,14 @@ void Reporter::parent(int64_t step, const std::string& path) {
     flush_logs();
 }
 
-void Reporter::validation(int64_t step, const Score& all, const std::vector<std::pair<std::string, Score>>& sources) {
+void Reporter::validation(int64_t step, const Score& all, const std::vector<std::pair<std::string, Score>>& sources,
+                          const std::optional<Preferences>& preferences) {
     say("val loss {:f}\n", all.loss);
     std::string json = fmt::format(R"({{"step":{},"val_loss":{})", step, json_number(all.loss)), by_source;
+    if (preferences) {
+        say("val {}\n", columns_of(*preferences));
+        json += json_fields_of(*preferences, "val_");
+    }
     if (std::isfinite(all.bits_per_byte())) {
         say_aside("val bits per byte {:f}\n", all.bits_per_byte());
         json += R"(,"val_bits_per_byte":)" + json_number(all.bits_per_byte());
@@ -69,16 +84,17 @@ void Reporter::step(int64_t step, const StepResult& r) {
     if (!r.verdict.apply()) say("skipping update due to {}\n", r.verdict.reason_to_skip);
     const std::string mfu = ideal_seconds_ ? fmt::format("{:.1f}%", 100 * *ideal_seconds_ / r.seconds) : "n/a";
     say("step {:4}/{} | loss {:7.6f} ({:+.2f}z)| norm {:6.4f} ({:+.2f}z)| lr {:.2e} | {:.2f} ms | {} bf16 MFU | {:.0f} "
-        "tok/s{}\n",
+        "tok/s{}{}\n",
         step + 1, steps_, r.loss, r.verdict.loss_z, r.norm, r.verdict.norm_z, r.learning_rate, 1e3 * r.seconds, mfu,
-        rate, time_left(double((steps_ - step - 1) * tokens_per_step_) / rate));
+        rate, r.preferences ? " | " + columns_of(*r.preferences) : "",
+        time_left(double((steps_ - step - 1) * tokens_per_step_) / rate));
     write_logs(
         fmt::format("s:{} trl:{:.4f} lr:{:.6f} norm:{:.2f}", step, r.loss, r.learning_rate, r.norm),
         fmt::format(
-            R"({{"step":{},"loss":{},"norm":{},"lr":{:.9g},"seconds":{:.6g},"tokens_per_second":{:.6g},"mfu":{},"skipped":{}}})",
+            R"({{"step":{},"loss":{},"norm":{},"lr":{:.9g},"seconds":{:.6g},"tokens_per_second":{:.6g},"mfu":{},"skipped":{}{}}})",
             step + 1, json_number(r.loss), json_number(r.norm), r.learning_rate, r.seconds,
             double(tokens_per_step_) / r.seconds, json_number(ideal_seconds_.value_or(NAN) / r.seconds),
-            r.verdict.apply() ? "false" : "true"));
+            r.verdict.apply() ? "false" : "true", r.preferences ? json_fields_of(*r.preferences, "") : ""));
 }
 
 void Reporter::gpu(const std::string& telemetry) {

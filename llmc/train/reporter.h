@@ -5,6 +5,7 @@
 #include <string>
 
 #include "llmc/infer/evaluation.h"
+#include "llmc/model/dpo.h"
 #include "llmc/train/run_log.h"
 #include "llmc/train/update_guard.h"
 
@@ -17,6 +18,7 @@ struct StepResult {
     float loss = 0, norm = 0, learning_rate = 0;
     Verdict verdict;
     double seconds = 0;
+    std::optional<Preferences> preferences{};  // with --dpo
 };
 
 class Reporter {
@@ -25,7 +27,8 @@ public:
     Reporter(int64_t steps, int64_t tokens_per_step, std::optional<double> ideal_seconds, LogFiles* logs);
 
     void parent(int64_t step, const std::string& path);
-    void validation(int64_t step, const Score& all, const std::vector<std::pair<std::string, Score>>& sources);
+    void validation(int64_t step, const Score& all, const std::vector<std::pair<std::string, Score>>& sources,
+                    const std::optional<Preferences>& preferences);
     void hellaswag(int64_t step, int64_t correct, int64_t examples);
     void step(int64_t step, const StepResult& result);
     void gpu(const std::string& telemetry);

@@ -83,17 +83,22 @@ void Session::validate() {
         return replica_.losses(batch);
     };
     Score all;
+    std::optional<Preferences> preferences;
+    if (run_.options.dpo > 0) preferences.emplace();
     double weights = 0;
     std::vector<std::pair<std::string, Score>> sources;
     for (const ValidationSet& set : data_.validation) weights += set.weight;
     for (ValidationSet& set : data_.validation) {
-        const Score one = score(losses, set.loader, data_.tokenizer, run_.shape.B, group_);
+        const PairScore pairs = preferences ? score_pairs(losses, set.loader, record_.reference, run_) : PairScore();
+        const Score one = preferences ? Score{pairs.loss, 0, NAN, NAN}
+                                      : score(losses, set.loader, data_.tokenizer, run_.shape.B, group_);
+        if (preferences && set.weight > 0) preferences->add(pairs.preferences, set.weight / weights);
         if (!set.source.empty()) sources.emplace_back(set.source, one);
         for (double Score::*mean : {&Score::loss, &Score::text_loss, &Score::bytes})
             all.*mean += set.weight > 0 ? one.*mean * (set.weight / weights) : 0;
     }
     if (!data_.validation.empty()) {
-        report_.validation(step(), all, sources);
+        report_.validation(step(), all, sources, preferences);
         // As the log has it, so that a resumed run ranks the steps alike.
         const double logged = std::isfinite(all.loss) ? std::stod(json_number(all.loss)) : NAN;
         best_.add(step(), logged);
@@ -169,7 +174,10 @@ std::pair<Batch, MicroBatch> Session::micro_batch(int64_t index) {
     waiting_.reset();             // a rank that is stuck on its disk is late, and must not count as waiting for others
     interrupts_.check_signals();  // the weights have not changed yet, so the step can be abandoned
     Batch batch = batches_.take(step(), index);
-    targets_ += batch.B * batch.T - std::count(batch.targets.begin(), batch.targets.end(), Batch::kNoTarget);
+    look_up_references(batch, record_.reference);
+    targets_ += batch.pairs.empty()
+                    ? batch.B * batch.T - std::count(batch.targets.begin(), batch.targets.end(), Batch::kNoTarget)
+                    : int64_t(batch.pairs.size());
     waiting_.emplace(group_);
     const RoundingKey key = step_key().with(kFirstMicroBatchKey + index * group_.size() + group_.rank());
     const Dropout dropout = Dropout::of(run_.options.dropout, step_key().with(RoundedBuffer::Dropout),
@@ -192,6 +200,8 @@ std::array<double, 2> Session::sum_over_ranks(const std::array<double, 2>& total
 bool Session::accepts_update(float loss, float norm) {
     result_ = {loss, norm, learning_rate(),
                targets_ > 0 ? guard_.judge(loss, norm) : Verdict{NAN, NAN, "a step without targets"}};
+    if (run_.options.dpo > 0)
+        result_.preferences = mean_over_ranks(replica_.take_preferences(), double(targets_), group_);
     if (result_.verdict.apply()) checkpoints_.before_update();
     return result_.verdict.apply();
 }

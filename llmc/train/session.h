@@ -41,7 +41,8 @@ public:
     void begin_step();
     std::pair<Batch, MicroBatch> micro_batch(int64_t index);
     std::array<double, 2> sum_over_ranks(const std::array<double, 2>& totals);
-    int64_t targets_in_step() const { return std::max<int64_t>(targets_, 1); }  // on all ranks; 1 if there are none
+    // On all ranks, and 1 if there are none. With --dpo, a pair is one target.
+    int64_t targets_in_step() const { return std::max<int64_t>(targets_, 1); }
     bool accepts_update(float loss, float norm);
     void end_step();
 

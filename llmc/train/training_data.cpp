@@ -170,6 +170,7 @@ TrainingData open_training_data(const RunConfig& run, const Options& recorded) {
     // A run that began under the first split rule has ids of text as it is, and other ids would end its data order.
     if (record_of(run) && record_of(run)->order.split_rule == SplitRule::AsMatched) data.tokenizer.take_text_as_it_is();
     DataSources opened = open_sources(run, recorded, data.tokenizer);
+    require_data_to_fit_dpo(o, opened);
     std::vector<Source>& sources = opened.sources;
     data.files = opened.files;
     for (const Source& source : sources) {
@@ -202,6 +203,7 @@ TrainingData open_training_data(const RunConfig& run, const Options& recorded) {
     if (o.sample_every > 0 && !no_tokenizer.empty()) notice("samples will show token ids: {}", no_tokenizer);
     if (T < context) notice("-t {0} trains only the first {0} of the model's {1} positions", T, context);
     require_same_inputs(run, data);
+    if (o.dpo > 0) data.unscored_pairs.emplace(run, opened);
     return data;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "llmc/infer/evaluation.h"
 #include "llmc/train/data_sources.h"
+#include "llmc/train/reference_model.h"
 
 namespace llmc {
 
@@ -24,6 +25,7 @@ struct TrainingData {
     int64_t validation_rows = 0;  // in each batch
     std::optional<HellaSwag> hellaswag{};
     Schedule schedule{};
+    std::optional<UnscoredPairs> unscored_pairs{};  // with --dpo
 };
 
 // A resumed run keeps its data order unless the data, the step or the seed has changed, and its validation

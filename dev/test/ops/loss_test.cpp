@@ -35,6 +35,19 @@ TEST_F(LossTest, IsFiniteWhenTheTargetsProbabilityUnderflows) {
     check({200, -200, 0, 0, 0, 0, 0, 0, -200, -201, -199, -200, -200, -200, -200, -200}, {1, 2}, 8);
 }
 
+TEST_F(LossTest, WeightsScaleEachRowsGradientAndNotItsLoss) {
+    constexpr int64_t V = 257, kWidth = 264;
+    const std::vector<int32_t> targets{3, 256, -1, 0};
+    const std::vector<float> weights{0.5, -3, 7, 0};
+    const auto logits = random({4, kWidth});
+    const auto losses = nans<float>({4});
+    reference::Losses want = reference::cross_entropy(get(logits), targets, V, 0.25);
+    for (size_t i = 0; i < want.dlogits.size(); i++) want.dlogits[i] *= weights[i / kWidth];
+    ops->cross_entropy_with_gradient(losses, logits, put(targets, {4}), V, 0.25F, weights.data());
+    EXPECT_TRUE(close(get(losses), want.losses, 2e-6, 1e-5));
+    EXPECT_TRUE(close(get(logits), want.dlogits, kRounding + 2e-5, 1e-7));
+}
+
 TEST_F(LossTest, CandidatesAgreeAndLeaveFiniteGradients) {
     const auto logits = random({3, 1008});
     const auto losses = nans<float>({3});
