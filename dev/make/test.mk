@@ -1,5 +1,5 @@
-# Tests, checks and benchmarks. docs/testing.md describes them.
-.PHONY: test test-programs test-gpu test-golden test-reference bench-generate fuzz cross-check lint format bench bench-kernels bench-loss bench-cpu bench-d72 bench-startup
+# Tests and checks. docs/testing.md describes them.
+.PHONY: test test-programs test-gpu test-golden test-reference fuzz cross-check lint format
 
 OP_TESTS := $(call unity,dev/test/ops) dev/test/reference.cpp
 UNIT_TESTS := $(call unity,dev/test/unit)
@@ -117,45 +117,6 @@ lint format: $(call unity,$(LINTED_FOLDERS)) build/blas.found build/openmpi.foun
 	@dev/make/require.sh linters && dev/make/require.sh gtest
 	FOLDERS='$(LINTED_FOLDERS)' dev/make/lint.sh $@ $(BLAS_FLAGS) $(call found,mpi,COMM_FLAGS)
 
-# CASES names some of the cases; dev/bench/training.py --help lists them.
-bench: .deps/reference/installed
-	+@$(MAKE) $(if $(GPU),train_gpt2cu,train_gpt2)
-	.deps/reference/bin/python dev/bench/training.py ./$(if $(GPU),train_gpt2cu,train_gpt2) $(CASES)
-
-bench-kernels:
-	+@$(MAKE) $(BENCH_BUILD)/bench_kernels
-	$(BENCH_BUILD)/bench_kernels $(if $(GPU),-b 64,-b 1) $(FLAGS)
-
-# FLAGS=--small takes a smaller model on the CPU.
-LOSS_RACE = .deps/test/bin/python dev/bench/loss_race.py $(if $(GPU),,--jobs $(shell nproc)) $(FLAGS)
-LOSS_PROGRAM = build/$(if $(GPU),$(CUDA_BUILD),cpu-bf16)/train_gpt2
-bench-loss: .deps/test/installed
-	+@$(MAKE) $(LOSS_PROGRAM)
-	$(LOSS_RACE) $(LOSS_PROGRAM) optimizers
-	$(LOSS_RACE) $(LOSS_PROGRAM) precisions
-
-.deps/llama_cpp/built: | .deps/reference/installed
-	dev/make/llama_cpp.sh .deps/reference/bin/python $(@D)
-	@touch $@
-
-bench-cpu: train_gpt2 train_gpt2bf16 .deps/reference/installed .deps/llama_cpp/built
-	.deps/reference/bin/python dev/bench/cpu_step.py ./train_gpt2 ./train_gpt2bf16
-	.deps/reference/bin/python dev/bench/cpu_generate.py ./train_gpt2 ./train_gpt2bf16
-	.deps/reference/bin/python dev/bench/cpu_busy.py ./train_gpt2 $(DEMO_FLAGS)
-	.deps/reference/bin/python dev/bench/cpu_options.py ./train_gpt2
-
-bench-d72: train_gpt2bf16 .deps/tools/installed
-	.deps/tools/bin/python dev/bench/cpu_d72.py ./train_gpt2bf16
-
-bench-generate: .deps/reference/installed
-	+@$(MAKE) $(if $(GPU),train_gpt2cu,train_gpt2)
-	.deps/reference/bin/python dev/bench/generate.py ./$(if $(GPU),train_gpt2cu,train_gpt2)
-
-# MODEL is d72 on a GPU and d24 on the CPU, unless it is given.
-BENCH_BUILD = build/$(if $(GPU),$(CUDA_BUILD),cpu)
-bench-startup:
-	+@$(MAKE) $(BENCH_BUILD)/train_gpt2 $(BENCH_BUILD)/startup_limits
-	python3 dev/bench/startup.py $(BENCH_BUILD) $(MODEL)
-
+include dev/make/bench.mk
 include dev/make/release.mk
 include dev/make/kit.mk
