@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 import gpu_memory
+import llama_shapes
 import trainer
 from tables import print_table
 
@@ -30,6 +31,7 @@ class Case:
     seq_len: int = 1024
     steps: int = 8
     within_80_gb: bool = False
+    lora: int = 0
 
     def plus(self, flags: str, target: float | None = None) -> "Case":
         return replace(self, flags=f"{self.flags} {flags}", target=target)
@@ -83,6 +85,8 @@ class Bench:
     def command(self, case: Case) -> list[str | Path]:
         flags = f"-e {case.model} -t {case.seq_len} -d {case.step_tokens} -x {case.steps} -v 0 -s 0 {case.flags}"
         command: list[str | Path] = [self.program, "-i", self.shard, *flags.split()]
+        if case.lora:
+            command += ["--lora", str(case.lora)]
         # The flag replaces the card's own figure, so it must only ever lower it.
         if case.within_80_gb and self.dry_run(command).planned_bytes("available") > GIB_OF_AN_80_GB_CARD * 2**30:
             command += ["--device-memory", str(GIB_OF_AN_80_GB_CARD)]
@@ -120,9 +124,12 @@ class Bench:
 
     def peer(self, case: Case, device: str) -> Measurement:
         micro_batches = case.step_tokens // (case.peer_batch * case.seq_len)
-        sizes = (*shape_of(case.model), case.peer_batch, case.seq_len, micro_batches, case.steps)
-        script = Path(__file__).with_name("torch_gpt2.py")
-        return self.measure([sys.executable, script, *map(str, sizes), case.peer_mode, device])
+        words = f"{case.peer_batch} {case.seq_len} {micro_batches} {case.steps} {case.peer_mode} {device}".split()
+        if case.model in llama_shapes.CONFIGS:
+            script, words = "torch_llama.py", [case.model, *words, "--compile", "--lora", str(case.lora)]
+        else:
+            script, words = "torch_gpt2.py", [*map(str, shape_of(case.model)), *words]
+        return self.measure([sys.executable, Path(__file__).with_name(script), *words])
 
     def muon_cost(self, adamw: Case, muon: Case) -> tuple[float, float]:
         """The seconds that Muon adds to a step, which no batch changes, and their share of a full step."""

@@ -10,6 +10,8 @@ from pathlib import Path
 import gpu_memory
 from libraries import libraries_of
 
+PEERS = ["torch", "transformers", "peft"]
+
 
 def card() -> str:
     try:
@@ -39,7 +41,7 @@ def describe(program: Path, environment: dict[str, str]) -> dict[str, str]:
         "Card": card(),
         "Host": f"{models[0] if models else platform.machine()}, {len(os.sched_getaffinity(0))} cores, {gib:.0f} GiB",
         "System": f"Linux {platform.release()}, {' '.join(platform.libc_ver())}, Python {platform.python_version()}",
-        "Peers": ", ".join(f"{name} {version_of(name) or 'is missing'}" for name in ["torch", "transformers"]),
+        "Peers": ", ".join(f"{name} {version_of(name) or 'is missing'}" for name in PEERS),
     }
     for name, path in libraries_of(program, environment).items():
         if not path or name.startswith(("libcu", "libnccl")):

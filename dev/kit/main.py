@@ -1,4 +1,4 @@
-"""Tests and measures this machine's GPU with the GPT-2 trainer, one stage at a time."""
+"""Tests and measures this machine's GPU with the trainers, one stage at a time."""
 
 import argparse
 import math
@@ -12,11 +12,12 @@ import machine
 import report
 import stage_check
 import stage_deep
+import stage_llama
 import stage_speed
 import stage_startup
 from session import TRAINER, Build, Check, Session
 
-STAGES = dict(zip(report.STAGES, [stage_check, stage_speed, stage_startup, stage_deep], strict=True))
+STAGES = dict(zip(report.STAGES, [stage_check, stage_speed, stage_startup, stage_deep, stage_llama], strict=True))
 
 
 def positive(text: str) -> float:

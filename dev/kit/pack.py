@@ -13,7 +13,8 @@ from libraries import libraries_of
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 MOST_MIB = 64
-BENCH_MODULES = ["gpu_memory", "startup", "tables", "torch_generate", "torch_gpt2", "trainer", "training"]
+BENCH_MODULES = ["gpu_memory", "startup", "tables", "trainer", "training", "llama_shapes"]
+BENCH_MODULES += ["torch_generate", "torch_gpt2", "torch_llama"]  # the peers
 OUTSIDE_FILES = [
     "golden/d12_bf16.txt",
     "golden/d12_fp32.txt",
@@ -44,7 +45,8 @@ def pack(kit: Path, programs: list[Path], text: Path, cuda: str | None) -> None:
     needed = {name: path for program in programs for name, path in libraries_of(program).items()}
     copy_into(kit / "lib", [path for name, path in needed.items() if path and not FROM_THE_HOST.match(name)])
     copy_into(kit / "python", [*ROOT.glob("dev/kit/*.py"), *(ROOT / f"dev/bench/{name}.py" for name in BENCH_MODULES)])
-    copy_into(kit / "data/tiny", [path for path in ROOT.glob("dev/test/fixtures/tiny/*") if path.is_file()])
+    for name in "tiny", "tiny_llama":
+        copy_into(kit / "data" / name, [path for path in ROOT.glob(f"dev/test/fixtures/{name}/*") if path.is_file()])
     shutil.copy(text, kit / "data/text.gz")
     if all((SHARED / name).exists() for name in OUTSIDE_FILES):
         copy_into(kit / "data/d12", [SHARED / name for name in OUTSIDE_FILES])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tables import format_row
 
-STAGES = ("check", "speed", "startup", "deep")
+STAGES = ("check", "speed", "startup", "deep", "llama")
 # Capitals mark what needs attention. A check stays UNFINISHED in the report if its stage is killed.
 PASSED, MET, SKIPPED = "passed", "met", "skipped"
 FAILED, MISSED, TIMED_OUT, UNFINISHED = "FAILED", "MISSED", "TIMED OUT", "UNFINISHED"

@@ -21,6 +21,7 @@ from report import Figure, Report, Result
 
 KIT = Path(__file__).resolve().parents[1]
 TRAINER, FP32_TRAINER = KIT / "bin/train_gpt2cu", KIT / "bin/train_gpt2fp32cu"
+LLAMA_TRAINER = KIT / "bin/train_llamacu"
 TOY_MODEL = "gpt2:l1,c16,h1,t64,v257"
 TOY, TOY_TESTS = f"-e {TOY_MODEL} -b 1 -t 64", "OpTest.Sums*:LossTest.DoesNotHideNan"
 # Refusals that describe this machine, and no fault: too little memory, a card too old for FP8, tools that are barred.

@@ -78,17 +78,17 @@ def d12_on_text(session: Session) -> None:
     session.require_close("eval's loss beside that", [json.loads(scored.text)["loss"]], [last], 0.01)
 
 
-def save_and_resume(variant: str, session: Session) -> None:
+def save_and_resume(variant: str, session: Session, toy: str = TOY, program: Path = TRAINER) -> None:
     data = session.text_data(session.pick(20 * 16 * 1024, 1000), 1000)
     steps = session.pick(20, 2)
     model = f"model_{steps:08}.bin"
     unbroken, again = session.folder / "unbroken", session.folder / "again"
     flags = f"-e d12 -b 16 -t 1024 -x {steps} -l 0.0006 -v 0 -s 0 {variant}"
-    session.train(f"{flags} -n {steps // 2}", *data, "-o", unbroken, toy=TOY)
-    session.train(flags, *data, "-o", again, toy=TOY)
+    session.train(f"{flags} -n {steps // 2}", *data, "-o", unbroken, toy=toy, program=program)
+    session.train(flags, *data, "-o", again, toy=toy, program=program)
     for path in unbroken.glob(f"*_{steps:08}*"):
         path.rename(session.folder / path.name)
-    resumed = len(session.train("-y 1", "-o", unbroken).losses())
+    resumed = len(session.train("-y 1", "-o", unbroken, program=program).losses())
     session.require("steps after resuming", str(resumed), str(steps // 2), resumed == steps // 2)
     for name, folder in ("a second run's model", again), ("the resumed run's model", unbroken):
         same = filecmp.cmp(session.folder / model, folder / model, shallow=False)

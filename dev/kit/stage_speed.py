@@ -51,8 +51,7 @@ def beside_peer(session: Session, packages: list[str], name: str, target: float,
     session.aim(name, f"{measured:.2f}", f"at least {target:.2f}", measured >= target)
 
 
-def training_rate(name: str, session: Session) -> None:
-    bench, case = bench_of(session), case_of(session, name)
+def measure_rate(session: Session, bench: Bench, case: Case, peer_packages: list[str], h200_rate: int = 0) -> None:
     chosen, planned = bench.plan(case)
     ours = bench.ours(case)
     require_cudnn(session, ours.output)
@@ -60,7 +59,10 @@ def training_rate(name: str, session: Session) -> None:
     session.require("last loss", f"{loss:.3f}", "finite", math.isfinite(loss))
     rate = case.step_tokens / ours.seconds
     value = f"{rate:,.0f}" + ("" if ours.mfu is None else f" ({ours.mfu:.1f}% MFU)")
-    session.aim_on_h200(f"tok/s with {chosen}", value, f"at least {H200_RATES[name]:,}", rate >= H200_RATES[name])
+    if h200_rate:
+        session.aim_on_h200(f"tok/s with {chosen}", value, f"at least {h200_rate:,}", rate >= h200_rate)
+    else:
+        session.record(f"tok/s with {chosen}", value)
     within = f"within {PLAN_TOLERANCE:.0%}"
     if ours.peak_bytes:
         gap = planned / ours.peak_bytes - 1
@@ -85,7 +87,11 @@ def training_rate(name: str, session: Session) -> None:
         return peer.seconds / ours.seconds
 
     assert case.target
-    beside_peer(session, ["torch"], "ours over torch.compile", case.target, ratio)
+    beside_peer(session, peer_packages, "ours over torch.compile", case.target, ratio)
+
+
+def training_rate(name: str, session: Session) -> None:
+    measure_rate(session, bench_of(session), case_of(session, name), ["torch"], H200_RATES[name])
 
 
 def muon(session: Session) -> None:

@@ -19,6 +19,7 @@ endef
 define kit_programs
 $(call kit_program,train_gpt2cu,$1-bf16,$(call story,$1-bf16,train_gpt2))
 $(call kit_program,train_gpt2fp32cu,$1-fp32,$(call story,$1-fp32,train_gpt2))
+$(call kit_program,train_llamacu,$1-bf16,$(call story,$1-bf16,train_llama))
 $(call kit_program,test_gpt2cu,$1-bf16,$(call objects,tests-bf16,test_gpt2.cu $(OP_TESTS)))
 $(call kit_program,test_gpt2fp32cu,$1-fp32,$(call objects,tests-fp32,test_gpt2.cu $(OP_TESTS)))
 $(call kit_program,profile_gpt2cu,$1-bf16,$(call objects,tests-bf16,profile_gpt2.cu))
@@ -27,7 +28,7 @@ endef
 $(foreach kind,cuda emulated,$(eval $(call kit_programs,$(kind))))
 $(eval $(call kit_program,bench_kernels,cuda-bf16,$(call objects,tests-bf16,dev/bench/kernels.cpp)))
 
-KIT_PROGRAMS := train_gpt2cu train_gpt2fp32cu test_gpt2cu test_gpt2fp32cu profile_gpt2cu startup_limits
+KIT_PROGRAMS := train_gpt2cu train_gpt2fp32cu train_llamacu test_gpt2cu test_gpt2fp32cu profile_gpt2cu startup_limits
 
 build/kit-text.gz: dev/kit/source_text.py
 	@mkdir -p $(@D) && python3 $< $@

@@ -119,6 +119,17 @@ def test_check():
     assert "| Libraries | cuBLASLt" in Path("report/report.md").read_text()
 
 
+def test_llama():
+    """Without the peers, which take longer to import than the stage to run. `make bench-cpu` runs their script."""
+    run("llama --toy", status=(0, 3))
+    assert statuses()["llama-tiny"] == statuses()["llama-resume"] == "passed"
+    ratios = {name: results()[name]["figures"][-1] for name in ["qwen-0.5b", "qwen-7b", "llama-lora"]}
+    assert [(each["target"][-4:], each["verdict"]) for each in ratios.values()] == [
+        (target, "skipped") for target in ["1.20", "1.20", "1.30"]
+    ]
+    assert "lacks torch and transformers and peft" in ratios["llama-lora"]["value"]
+
+
 def test_startup():
     run_whole_stage("startup")
 
@@ -136,8 +147,9 @@ def test_full_size_checks_are_skipped_with_a_reason_on_a_small_card():
     run("speed", **small)
     run("startup d72-init d12-save d48-save", **small)
     run("deep memcheck-train", **small)
+    run("llama llama-resume qwen-0.5b qwen-7b llama-lora", **small)
     reasons = {name: each["reason"] for name, each in results().items() if each["status"] == "skipped"}
-    assert len(reasons) == len(results()) == 18
+    assert len(reasons) == len(results()) == 22
     assert "d72-offload" in reasons
     assert "built without" in reasons.pop("d12-bf16")
     assert all("is free" in reason for reason in reasons.values()), reasons
