@@ -79,7 +79,7 @@ def add_prepare(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "instruction records: prompt and completion, messages, ShareGPT or Alpaca"
     ).add_argument
-    add("--seq-len", type=whole_number(1, MAX_CONTEXT), metavar="T", help="the trainer's -t; only answers are learnt")
+    add("--seq-len", type=whole_number(1, MAX_CONTEXT), metavar="T", help="a row's tokens [to fit the records]")
     add("--no-pack", action="store_true", default=None, help="give each record a row of its own")
     add = parser.add_argument_group("named sets").add_argument
     add("--from", type=Path, metavar="PATH", help="a local copy of the raw download")

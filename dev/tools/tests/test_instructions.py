@@ -208,7 +208,8 @@ def test_a_bad_record_is_named_or_skipped(tool, record, phrase):
 def test_fields_name_and_join(tool, name):
     write = write_jsonl if name.endswith("jsonl") else write_table
     write(name, [{"prompt": "p", "hint": hint, "completion": "c", "best": chat("gpt", "b")} for hint in ("h", None)])
-    tool.refuses(f"{PREPARE} {name}", "instruction records, so add --seq-len")
+    assert "-t 128" in tool.run(f"{PREPARE} {name} --val-tokens 0").out
+    assert rows() == ["¶p[c¶]¶p[c¶]"]
     tool.run(f"{PREPARE} {name} --field prompt --val-tokens 0")
     assert read_shards("out") == byte_tokens("p", "p")
     tool.run(f"{PREPARE} {name} --field completion --field hint --field prompt --val-tokens 0")
@@ -222,10 +223,21 @@ def test_fields_name_and_join(tool, name):
     tool.refuses(f"{ONE_A_ROW} {name}", f"'{name}'", "--field QUESTION --field ANSWER")
 
 
+@pytest.mark.parametrize(("letters", "length"), [(126, 128), (127, 192), (1022, 1024), (1023, 128)])
+def test_rows_fit_the_records_without_seq_len(tool, letters, length):
+    Path("set").mkdir()
+    write_jsonl("set/train.jsonl", [{"prompt": "a", "completion": "b" * count} for count in (1, letters)])
+    write_jsonl("set/val.jsonl", [{"prompt": "c", "completion": "d"}])
+    run = tool.run(f"{PREPARE} set")
+    assert "skipping" not in run.err
+    assert ("left out 1 of 3 record(s) as too long" in run.err) == (letters == 1023)
+    assert {len(row) for path in Path("out").glob("data_*.bin") for row in read_masked_rows(path)} == {length + 1}
+
+
 def test_seq_len_is_only_for_records(tool):
     Path("a.txt").write_text("plain")
     Path("train.bin").write_bytes(bytes(64))
     tool.refuses(f"{ONE_A_ROW} a.txt", "'a.txt' is read as plain text")
     tool.refuses(f"{ONE_A_ROW} train.bin", "--seq-len applies to instruction records", status=2)
-    tool.refuses(f"{PREPARE} a.txt --no-pack", "only with --seq-len", status=2)
+    tool.refuses(f"{PREPARE} a.txt --no-pack", "only to instruction records", status=2)
     tool.refuses("prepare fineweb --seq-len 8", "--seq-len applies to your own files", status=2)

@@ -51,6 +51,7 @@ def run(args: Namespace) -> None:
     encoder = Encoder(tokenizer, bool(args.special_tokens)) if tokenizer and not plan.token_ids else None
     masked: dict[str, ShardContents] = {}
     report: list[str] = []
+    seq_len = None
     with staged(plan.tokenizer_folder) as tokenizer_stage, staged(plan.folder, plan.shards.pattern) as stage:
         tokenizer_path = stage_tokenizer(tokenizer, plan.tokenizer_folder, tokenizer_stage) if tokenizer else None
         files = plan.files()
@@ -64,11 +65,12 @@ def run(args: Namespace) -> None:
                 own = OwnFiles(args, sources, plan.shards, stage, progress)
                 if encoder is None:
                     own.write_token_ids(tokenizer)
-                elif args.seq_len:
+                elif own.are_instructions():
                     masked = own.write_instructions(encoder)
                 else:
+                    _refuse_flags(args, ("no_pack",), "only to instruction records, which --seq-len asks for")
                     own.write_documents(encoder)
-                report = own.report
+                report, seq_len = own.report, own.seq_len
         written = sorted(plan.folder / file.name for file in stage.iterdir())
     if encoder and encoder.special_names_seen and not (named or args.special_tokens):
         counts = ", ".join(f"{count:,} {name}" for name, count in encoder.special_names_seen.most_common(3))
@@ -82,8 +84,8 @@ def run(args: Namespace) -> None:
     for line in report:
         print(line)
     if not is_hellaswag:
-        seq_len = ["-t", str(args.seq_len)] if masked else []
-        print("trainer flags:", shlex.join(_trainer_flags(plan, tokenizer_path) + seq_len))
+        length = ["-t", str(seq_len)] if masked else []
+        print("trainer flags:", shlex.join(_trainer_flags(plan, tokenizer_path) + length))
 
 
 def _tokenizer_for(plan: Plan, source: str | None) -> Tokenizer | None:
@@ -107,8 +109,6 @@ def _write_named_set(
 
 def _plan_own_text(args: Namespace) -> Plan:
     _refuse_flags(args, ("from", "sample"), f"only to the named sets ({', '.join(NAMED_SETS)})")
-    if args.seq_len is None:
-        _refuse_flags(args, ("no_pack",), "only with --seq-len")
     if args.output is None:
         raise UsageError(
             f"'{args.inputs[0]}' is not a named set ({', '.join(NAMED_SETS)}), so -o must name a folder for the shards"

@@ -3,13 +3,13 @@
 import itertools
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from gpt2tool.batching import batched
-from gpt2tool.console import Progress, notice
+from gpt2tool.console import Progress, notice, progress_of
 from gpt2tool.errors import ToolError
 from gpt2tool.formats.masked_shard_file import START, Words
 from gpt2tool.formats.shard_file import MAX_VOCABULARY, Tokens, id_type
@@ -17,7 +17,7 @@ from gpt2tool.prepare.documents import DocumentReader
 from gpt2tool.prepare.encoder import Encoder
 from gpt2tool.prepare.examples import examples_that_fit
 from gpt2tool.prepare.holdout import Holdout, Part, Span, holdout_in
-from gpt2tool.prepare.inputs import Sources
+from gpt2tool.prepare.inputs import Sources, format_of
 from gpt2tool.prepare.instructions import INSTRUCTION_FIELDS, InstructionReader
 from gpt2tool.prepare.masked_shards import MaskedShardWriter, ShardContents
 from gpt2tool.prepare.records import NotACorpus
@@ -28,6 +28,8 @@ from gpt2tool.tokenizer.bpe import Tokenizer
 
 TOKENS_IN_A_WRITE, SPANS_IN_A_WRITE = 1 << 18, 1 << 13
 MAX_LISTED_FILES = 10
+# Without --seq-len, rows are as short as the records allow, so that a few hundred of them make many steps.
+LEAST_CHOSEN_LENGTH, MOST_CHOSEN_LENGTH, CHOSEN_LENGTH_STEP = 128, 1024, 64
 
 
 @dataclass
@@ -38,6 +40,26 @@ class OwnFiles:
     stage: Path
     progress: Progress
     report: list[str] = field(default_factory=list)  # Which file went where.
+    seq_len: int | None = None  # Of the masked shards, once there are any.
+
+    def are_instructions(self) -> bool:
+        """Without --seq-len, they are if no file holds a text to learn, and one has the fields of an instruction."""
+        if self.args.seq_len or self.args.field:
+            return bool(self.args.seq_len)
+        found = False
+        with progress_of("reading", None) as progress:
+            reader = replace(DocumentReader.from_flags(self.args, progress), quiet=True)
+            for file in self.sources.splits:
+                if not file.is_file() or (self.args.format or format_of(file) or "text") == "text":
+                    return False  # A pipe can be read only once.
+                try:
+                    if next(reader.read(file, None), None):
+                        return False
+                except NotACorpus as error:
+                    found = found or INSTRUCTION_FIELDS.are_complete(INSTRUCTION_FIELDS.find(error.names))
+                except ToolError:
+                    return False  # Reading it as text reports that.
+        return found
 
     def write_documents(self, encoder: Encoder) -> None:
         reader = DocumentReader.from_flags(self.args, self.progress)
@@ -69,9 +91,7 @@ class OwnFiles:
         self._describe(holdout, files_in, "document")
 
     def write_instructions(self, encoder: Encoder) -> dict[str, ShardContents]:
-        reader, seq_len = InstructionReader.from_flags(self.args, self.progress), self.args.seq_len
-        end_of_text = encoder.tokenizer.end_of_text
-        writer = MaskedShardWriter(self.stage, self.shards, seq_len + 1, end_of_text, not self.args.no_pack)
+        reader, longest = InstructionReader.from_flags(self.args, self.progress), LEAST_CHOSEN_LENGTH
         with holdout_in(self.stage, np.uint32, may_cut=False) as holdout:
 
             def records(spans: Iterable[Span]) -> Iterator[Words]:
@@ -79,8 +99,19 @@ class OwnFiles:
                     words = np.concatenate(list(holdout.read(span)))
                     yield from np.split(words, np.flatnonzero(words & START)[1:])
 
-            examples = examples_that_fit(reader.read_all(self.sources), encoder, seq_len, reader.reject)
-            self._divide(holdout, examples, "record")
+            def measured(parts: Iterable[Part]) -> Iterator[Part]:
+                nonlocal longest
+                for part in parts:
+                    if part.opens is not Split.TEST:
+                        longest = max(longest, min(len(part.tokens) - 1, MOST_CHOSEN_LENGTH))
+                    yield part
+
+            limit = self.seq_len = self.args.seq_len or MOST_CHOSEN_LENGTH
+            examples = examples_that_fit(reader.read_all(self.sources), encoder, limit, reader.reject)
+            self._divide(holdout, examples if self.args.seq_len else measured(examples), "record")
+            self.seq_len = self.args.seq_len or longest + -longest % CHOSEN_LENGTH_STEP
+            end_of_text = encoder.tokenizer.end_of_text
+            writer = MaskedShardWriter(self.stage, self.shards, self.seq_len + 1, end_of_text, not self.args.no_pack)
             contents = writer.write(records(holdout.validation()), records(holdout.training()))
         self._describe(holdout, reader.files_in, "record")
         return contents
@@ -103,7 +134,7 @@ class OwnFiles:
         elif holdout.has_held_out():
             raise ToolError(f"every {noun} is in a validation or test split, which leaves none to train on; {OVERRIDE}")
         else:
-            wanted = "record with an answer" if self.args.seq_len else "text"
+            wanted = "record with an answer" if self.seq_len else "text"
             raise ToolError(f"the input holds no {wanted}; check that its files and records are not empty")
 
     def _write_tokens(self, holdout: Holdout, opener: Tokens | None) -> None:
