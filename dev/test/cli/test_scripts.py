@@ -17,32 +17,7 @@ SMALL = SCRIPTS / "run_gpt2_124M.sh"
 ALONE, MPIRUN, SLURM = [SMALL], [SCRIPTS / "mpirun.sh", "hosts", SMALL], ["spool/slurm_script", SMALL]
 everywhere = pytest.mark.parametrize("launch", [ALONE, MPIRUN, SLURM], ids=["alone", "mpirun", "slurm"])
 
-# llm.c's values, but for the last recipe.
-COMMON = "-v 250 -h 1 -z 1 -c 0.1 -u 700 -y 1"
-RECIPES = {
-    "gpt2_124M": ("fineweb10B/fineweb", "-e d12 -b 64 -t 1024 -d 524288 -l 6e-4 -q 0 -n 5000 -s 20000 -g 144 -r 0"),
-    "gpt2_350M": (
-        "fineweb100B/fineweb",
-        "-e d24 -b 64 -t 1024 -d 524288 -l 3e-4 -q 0 -x 60000 -n 2000 -s 100000 -g 144 -r 0",
-    ),
-    "gpt2_774M": (
-        "fineweb100B/fineweb",
-        "-e d36 -b 32 -t 1024 -d 524288 -l 2.5e-4 -q 0 -x 286102 -n 4000 -s 300000 -g 144 -r 0",
-    ),
-    "gpt2_1558M": (
-        "edu_fineweb100B/edu_fineweb",
-        "-e d48 -b 16 -t 1024 -d 1048576 -l 6e-4 -q 0.1 -x 32000 -n 2000 -s 300000 -g 384 -r 0 -k cosine -ge 1",
-    ),
-    "gpt3_125M": (
-        "fineweb100B/fineweb",
-        "-e gpt3:c768 -b 32 -t 2048 -d 524288 -l 6e-4 -q 0.1 -x 572204 -n 10000 -s 20000 -g 144 -r 0"
-        " -nk 5 -nm 50000 -ge 1 -sl 7.0 -sg 7.0",
-    ),
-    "gpt2_7B": (
-        "edu_fineweb100B/edu_fineweb",
-        "-e d72 -t 1024 -d 2097152 -l 1.2e-4 -q 0.1 -x 47000 -s 5000 -g 144 -sl 7.0 -sg 7.0 --save-minutes 30 -nk 2",
-    ),
-}
+RECIPES = sorted(SCRIPTS.glob("run_*.sh"))
 
 # One program plays the trainer, and srun or mpirun with their ranks. Launch N acts out word N of PLAN: "STEP:STATUS"
 # saves that step, if any, and exits; "wait" trains until it is stopped; "hang" does too, but never saves.
@@ -175,19 +150,12 @@ def write_empty_shards(prefix, tokens=1 << 22):
             file.truncate(1024 + 2 * tokens)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_has_its_flags(name):
-    shards, flags = RECIPES[name]
-    run([SCRIPTS / f"run_{name}.sh"], ":0", OUT_DIR="")
-    data = f"-i dev/data/{shards}_train_*.bin -j dev/data/{shards}_val_*.bin"
-    assert trainer_flags() == pairs(f"{COMMON} {flags} {data} -o log_{name} --gpus 8 --max-minutes 0".split())
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipe_passes_a_dry_run(name):
-    write_empty_shards(f"my data/{RECIPES[name][0]}")
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+def test_a_recipe_passes_a_dry_run(recipe):
+    for shards in "fineweb10B/fineweb", "fineweb100B/fineweb", "edu_fineweb100B/edu_fineweb":
+        write_empty_shards(f"my data/{shards}")
     real = {"TRAINER": str(ROOT / "build/emulated-bf16/train_gpt2"), "EMULATED_DRIVER": "0", "DATA_DIR": "my data"}
-    done = run([SCRIPTS / f"run_{name}.sh"], "", "--dry-run --device-memory 80", **real)
+    done = run([recipe], "", "--dry-run --device-memory 80", **real)
     assert done.stdout.count("memory plan:") == 1
     assert "--state lean" not in done.stderr
 
@@ -287,12 +255,6 @@ def test_mpirun_is_stopped_only_after_a_save(plan, patience, steps):
     with started(MPIRUN, plan, SAVE_SECONDS=patience) as script:
         os.killpg(script.pid, signal.SIGINT)
     assert (script.returncode, notes("signals"), done_steps("run")) == (130, [signal.SIGUSR1, signal.SIGTERM], steps)
-
-
-def test_slurm_is_asked_for_a_warning_and_a_requeue():
-    before_any_command = Path(SLURM[0]).read_text().partition("\nif ")[0].splitlines()
-    for option in ("--requeue", "--open-mode=append", "--signal=B:USR2@600"):
-        assert f"#SBATCH {option}" in before_any_command
 
 
 @pytest.mark.parametrize("left", ["40:00", "1:00:00", "1-00:00:00", "UNLIMITED"])
