@@ -23,6 +23,8 @@ MODEL_MAGIC, SHARD_MAGIC, MASKED_MAGIC, TOKENIZER_MAGIC = 20240326, 20240520, 20
 TINY_DATA = f"-i {shlex.quote(str(TINY / 'train_*.bin'))} -j {shlex.quote(str(TINY / 'val.bin'))}"
 QUICK = f"-e {shlex.quote(str(TINY / 'model.bin'))} {TINY_DATA} -b 4 -t 32 -x 3 -l 0.003 -m 1 -s 0 -f 0"
 GOLDEN = f"{QUICK} -d 256 -x 30 -u 5 -q 0.1 -c 0.1 -v 10 -m 4"
+# For a build's train_llama: grouped key heads, a norm on q and k, and an untied head.
+TINY_LLAMA = "-e qwen3:l2,c32,h4,kv2,f48,t32,v257"
 
 # oneDNN's own switch for the instructions that it may use. With these, the CPU builds multiply as on a CPU without
 # BF16 instructions, and as on one without AVX-512, where OpenBLAS takes over.

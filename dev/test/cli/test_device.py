@@ -9,8 +9,8 @@ from harness import QUICK, ROOT, TINY, random_tokens, refused, train, write_shar
 NO_GPU = {"EMULATED_DRIVER": "0"}
 
 
-def plan(flags, **options):
-    text = train(f"--dry-run {flags}", "emulated-bf16", env=NO_GPU, **options).out
+def plan(flags, build="emulated-bf16", **options):
+    text = train(f"--dry-run {flags}", build, env=NO_GPU, **options).out
     units = {"GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "": 1}
     rows = re.findall(r"^  (\S+(?: -b)?) +([\d.]+) ?(\w*)$", text, re.MULTILINE)
     return {name: float(number) * units[unit] for name, number, unit in rows}
@@ -138,3 +138,11 @@ def test_the_plan_is_what_is_allocated(flags):
     flags = f"{QUICK} -e gpt2:l4,c128,h4,t32,v257 -b 1 -t 8 -x 1 -s 1 -g 2 {flags}"
     peak = train(flags, "emulated-bf16", env={"EMULATED_REPORT": "1"}).emulated("peak")
     assert peak == pytest.approx(plan(f"{flags} --device-memory 1")["total"], abs=0.06 * 2**20)
+
+
+@pytest.mark.parametrize("flags", ["-r 0", "-r 1 --optimizer muon", "-r 3 --state lean --offload all"])
+def test_llamas_plan_is_what_is_allocated(flags):
+    flags = f"{QUICK} -e qwen3:l4,c64,h4,kv2,f96,t32,v257 -b 1 -x 1 -v 0 -s 1 -g 2 {flags}"
+    peak = train(flags, "emulated-bf16/train_llama", env={"EMULATED_REPORT": "1"}).emulated("peak")
+    total = plan(f"{flags} --device-memory 1", "emulated-bf16/train_llama")["total"]
+    assert peak == pytest.approx(total, abs=0.06 * 2**20)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import QUICK, TINY, assert_close, gpt2tool, header, on_gpu, outcome, refused, start, train
+from harness import QUICK, TINY, TINY_LLAMA, assert_close, gpt2tool, header, on_gpu, outcome, refused, start, train
 from numpy_gpt2 import Model
 
 TRAINED = TINY / "llmc_run/model_00000015.bin"
@@ -36,6 +36,13 @@ def test_every_token_counts_once_at_any_batch(build, batch):
         "tokens": 1099,
         "bits_per_byte": pytest.approx(losses(TOKENS, 30)[TOKENS[1:] != 256].mean() / np.log(2), abs=1e-5),
     }
+
+
+@pytest.mark.parametrize(("build", "batch"), [("cpu-checked", 1), ("emulated-fp32", 2)])
+def test_llama_evaluates_as_it_validates(build, batch):
+    run = train(f"{QUICK} {TINY_LLAMA} -o run", "cpu/train_llama")
+    got = train(f"eval -e run -j {TINY / 'val.bin'} -b {batch} -m {4 // batch} -f 0", f"{build}/train_llama")
+    assert_close(got.column(r"^loss (\S+)"), run.val_losses[-1:], 1e-5)
 
 
 def test_text_and_a_limit():

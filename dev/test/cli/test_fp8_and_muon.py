@@ -1,7 +1,7 @@
 """--fp8 and --optimizer muon, as a user meets them."""
 
 import pytest
-from harness import GOLDEN, QUICK, assert_close, on_gpu, outcome, read_model, refused, train
+from harness import GOLDEN, QUICK, TINY_LLAMA, assert_close, on_gpu, outcome, read_model, refused, train
 from test_golden import EXPECTED
 from test_resume import rewind
 
@@ -11,6 +11,15 @@ def test_fp8_follows_llmcs_run(build):
     got = train(f"{GOLDEN} -x 6 -u 5 -v 0 --fp8", build, env={"EMULATED_CUDNN": "works"})
     assert "FP8 products" in got.out
     assert_close(got.losses, EXPECTED.losses[:6], 0.02)
+
+
+@pytest.mark.parametrize("build", ["emulated-bf16", on_gpu("cuda-bf16")])
+@pytest.mark.parametrize(("flags", "tolerance"), [("--fp8", 0.02), ("--optimizer muon -l 0.01", 0.01)])
+def test_llama_follows_its_run_in_fp32(build, flags, tolerance):
+    run = f"{QUICK} {TINY_LLAMA} -b 2 -v 0 -a 1 {flags}"
+    want = train(f"{run} --fp8=0", "cpu/train_llama").losses
+    assert want[-1] < want[0] - 4 * tolerance
+    assert_close(train(run, f"{build}/train_llama").losses, want, tolerance)
 
 
 @pytest.mark.parametrize(

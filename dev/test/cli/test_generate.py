@@ -3,7 +3,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import TINY, assert_close, on_gpu, read_model, refused, train, write_model
+from harness import (
+    QUICK,
+    TINY,
+    TINY_LLAMA,
+    assert_close,
+    on_gpu,
+    read_model,
+    refused,
+    train,
+    write_masked_shard,
+    write_model,
+)
 from numpy_gpt2 import Model
 
 TRAINED = TINY / "llmc_run/model_00000015.bin"
@@ -18,6 +29,17 @@ def test_greedy_logits_are_those_of_an_uncached_model(build, tolerance):
     logits = np.fromfile("out.f32", "<f4").reshape(20, 257)
     tokens = [*"café".encode(), *logits.argmax(1)]
     assert_close(logits, Model(TRAINED).logits(tokens[:-1])[4:], tolerance)
+
+
+@pytest.mark.parametrize("build", ["cpu-checked", "emulated-fp32", on_gpu("cuda-fp32")])
+def test_llamas_cached_logits_give_the_loss_that_eval_finds(build):
+    train(f"{QUICK} {TINY_LLAMA} -x 20 -l 0.01 -o run", "cpu/train_llama")
+    flags = "--prompt abc --max-tokens 20 --keep-going --temperature 0 -f 0 --logits out.f32"
+    train(f"generate -e run {flags}", f"{build}/train_llama")
+    logits = np.fromfile("out.f32", "<f4").reshape(20, 257).astype(float)
+    write_masked_shard("drawn.bin", [[*b"abc", *logits.argmax(1)]], [np.arange(23) >= 3])
+    got = train("eval -e run -j drawn.bin -t 22", "cpu/train_llama").column(r"^loss (\S+)")
+    assert_close(got, [np.mean(np.log(np.exp(logits).sum(1)) - logits.max(1))], 1e-5)
 
 
 def test_seeds_and_where_the_prompt_comes_from():

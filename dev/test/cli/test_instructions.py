@@ -149,7 +149,10 @@ def test_bad_masked_shards():
     refused(RUN, "masked.bin", "no target")
 
 
-def test_chat_on_a_terminal_remembers_the_earlier_turns():
+@pytest.mark.parametrize(
+    ("story", "model"), [("train_gpt2", "gpt2:l1,c32,h2"), ("train_llama", "qwen3:l1,c32,h4,kv2,f48")]
+)
+def test_chat_on_a_terminal_remembers_the_earlier_turns(story, model):
     """The answer to the second question depends on the first."""
     chats = [[f"I am {name}", "Hi", "Who?", name] for name in ("Ann", "Bob")]
     records = [
@@ -158,13 +161,13 @@ def test_chat_on_a_terminal_remembers_the_earlier_turns():
     ]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, records * 10)))
     gpt2tool("prepare chats.jsonl --tokenizer bytes --seq-len 64 --val-tokens 0 -o data")
-    train("-e gpt2:l1,c32,h2,t64,v257 -i 'data/*train*' -b 4 -x 400 -l 0.005 -q 0.1 -v 0 -s 0 -o run", "cpu")
+    train(f"-e {model},t64,v257 -i 'data/*train*' -b 4 -x 400 -l 0.005 -q 0.1 -v 0 -s 0 -o run", f"cpu/{story}")
 
-    chat = "generate -e run --chat --temperature 0 --max-tokens 8"
-    assert train(f"{chat} --prompt ' I am Ann '").out == train(chat, input=b"I am Ann\r\n").out == "Hi\n"
+    chat, build = "generate -e run --chat --temperature 0 --max-tokens 8", f"cpu-checked/{story}"
+    assert train(f"{chat} --prompt ' I am Ann '", build).out == train(chat, build, input=b"I am Ann\r\n").out == "Hi\n"
     for name in "Ann", "Bob":
         keyboard, terminal = pty.openpty()
-        with start(chat, "cpu-checked", stdin=terminal) as process:
+        with start(chat, build, stdin=terminal) as process:
             # By the fourth question, the first turns no longer fit.
             os.write(keyboard, f"I am {name}\n\nWho?\nWho?\nI am {name}\n\x04".encode())
             out, err = process.communicate(timeout=60)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import TINY_DATA, on_gpu, outcome, refused, train, with_faults
+from harness import TINY_DATA, TINY_LLAMA, on_gpu, outcome, refused, train, with_faults
 from ranks import launch, train_on
 from test_device import NO_GPU, plan
 
@@ -33,6 +33,13 @@ def test_the_same_bytes_as_a_resident_run(build, flags):
     assert float(re.search(r"norm:(\S+)", resident[1])[1]) > 1
     assert result(f"{flags} --offload optimizer", build, early="uploads") == resident
     assert result(f"{flags} --offload all", build, early="downloads") == resident
+
+
+@pytest.mark.parametrize("build", ["emulated-bf16/train_llama", on_gpu("cuda-bf16/train_llama")])
+@pytest.mark.parametrize("flags", ["", "--state lean --optimizer muon --fp8"])
+def test_the_same_bytes_with_an_untied_head(build, flags):
+    flags = f"{TINY_LLAMA.replace('l2', 'l4')} -t 16 {flags}"
+    assert result(f"{flags} --offload all", build, early="uploads") == result(flags, build)
 
 
 def test_the_same_bytes_in_fp32():

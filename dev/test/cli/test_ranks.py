@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from harness import assert_close, on_gpu, read_model, refused, train, with_faults
+from harness import TINY_LLAMA, assert_close, on_gpu, read_model, refused, train, with_faults
 from ranks import SMALL, train_on
 from test_eval import hellaswag  # noqa: F401
 
@@ -22,14 +22,16 @@ def same_tokens_on_one_rank(flags, ranks, build):
     ("build", "ranks", "flags", "tolerance"),
     [
         ("cpu", 2, "-b 3 -d 192", 1e-5),
-        ("cpu", 3, "-b 2 -d 192", 1e-5),
+        ("cpu/train_llama", 3, f"{TINY_LLAMA} -b 2 -d 192", 1e-5),
         ("cpu", 3, "-b 1 -d 96 --optimizer muon", 1e-5),
         ("cpu-bf16", 2, "-b 3 -d 192", 0.005),
+        ("emulated-bf16/train_llama", 2, f"{TINY_LLAMA} -b 1 -d 32 -x 2 -m 1 --optimizer muon --state lean", 0.005),
         ("cpu-bf16", 3, "-b 1 -d 96 --optimizer muon --state lean", 0.005),
         ("emulated-bf16", 3, "-b 1 -d 96 -x 2 -m 1", 0.005),
         ("emulated-bf16", 2, "-b 1 -d 64 -x 2 -m 1 --optimizer muon --fp8 --state lean", 0.005),
         on_gpu("cuda-fp32", 2, "-b 3 -d 192", 1e-5),
         on_gpu("cuda-bf16", 2, "-b 3 -d 192", 0.005),
+        on_gpu("cuda-bf16/train_llama", 2, f"{TINY_LLAMA} -b 3 -d 192", 0.005),
         on_gpu("cuda-bf16", 3, "-b 1 -d 96 --optimizer muon --state lean", 0.005),
     ],
 )

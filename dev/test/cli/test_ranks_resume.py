@@ -12,6 +12,7 @@ from harness import (
     GOLDEN,
     ROOT,
     TINY,
+    TINY_LLAMA,
     assert_close,
     done_steps,
     flip_bit,
@@ -35,6 +36,7 @@ RUN = f"{SMALL} -b 2 -d 128 -x 6 -u 2 -q 0.1 -v 2 -n 2"
         ("cpu", "-z 0"),
         ("cpu", "-z 1 --host-memory 1e-6"),
         ("cpu", "-z 2 --optimizer muon"),
+        ("cpu/train_llama", f"{TINY_LLAMA} -z 2"),
         ("emulated-bf16", "-z 1 -b 1 -d 32 -x 3 -m 1"),
         ("emulated-bf16", "-z 2 -b 1 -d 64 -x 3 -m 1 --state lean --fp8 --optimizer muon"),
         *(on_gpu("cuda-bf16", f"-z {stage}") for stage in range(3)),
@@ -51,6 +53,7 @@ def test_as_many_ranks_resume_byte_for_byte(build, flags):
     [
         ("cpu", "", 1e-5),
         ("cpu", "--optimizer muon", 1e-5),
+        ("cpu/train_llama", f"{TINY_LLAMA} --optimizer muon", 1e-5),
         ("emulated-bf16", "-b 1 -d 64 -x 5 -m 1", 0.02),
         on_gpu("cuda-bf16", "", 0.02),
     ],

@@ -10,6 +10,7 @@ from harness import (
     QUICK,
     ROOT,
     TINY,
+    TINY_LLAMA,
     Output,
     assert_close,
     done_steps,
@@ -45,6 +46,10 @@ def unbroken():
         ("cpu", "-a 1 --host-memory 1e-6"),
         *(("cpu-bf16", flags) for flags in ["", "-w 0", "--state lean --optimizer muon"]),
         ("emulated-fp32", ""),
+        ("cpu-checked/train_llama", TINY_LLAMA),
+        ("cpu-bf16/train_llama", f"{TINY_LLAMA} --state lean --optimizer muon"),
+        ("emulated-bf16/train_llama", f"{TINY_LLAMA} --fp8"),
+        on_gpu("cuda-bf16/train_llama", TINY_LLAMA),
         *(
             ("emulated-bf16", flags)
             for flags in ["", "-w 0", "--state lean --host-memory 1e-6", "--save-precision fp32"]

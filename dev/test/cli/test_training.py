@@ -9,6 +9,7 @@ import pytest
 from harness import (
     QUICK,
     ROOT,
+    TINY_LLAMA,
     assert_close,
     on_gpu,
     random_tokens,
@@ -62,6 +63,13 @@ def test_accumulation_equals_a_larger_batch():
     whole, parts = (train(f"{QUICK} -a 1 -d 256 -b {batch}") for batch in (8, 2))
     assert_close(parts.losses, whole.losses, 1e-5)
     assert_close(parts.norms, whole.norms, 2e-4)
+
+
+@pytest.mark.parametrize("build", ["cpu-checked", "emulated-bf16", on_gpu("cuda-bf16")])
+def test_recomputation_changes_no_bit_of_llama(build):
+    for level in range(4):
+        train(f"{QUICK} {TINY_LLAMA} -b 1 -x 2 -v 0 -r {level} -o run{level}", f"{build}/train_llama")
+    assert len({path.read_bytes() for path in Path().glob("run?/model_00000002.bin")}) == 1
 
 
 def test_overfitting_trains_on_the_first_validation_batch():
