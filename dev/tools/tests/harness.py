@@ -173,6 +173,6 @@ def read_masked_rows(path):
     """Each row as its ids and, for each, whether it is a target."""
     data = Path(path).read_bytes()
     rows, seq_len = struct.unpack_from("<2i", data, 8)
-    assert data[:1024] == header(20261226, 2, rows, seq_len)
+    assert data[:1024] in (header(20261226, 2, rows, seq_len, holds_pairs) for holds_pairs in (0, 1))
     words = np.frombuffer(data, "<u4", offset=1024).reshape(rows, seq_len + 1).tolist()
     return [[(word % 2**30, word >= 2**31) for word in row] for row in words]

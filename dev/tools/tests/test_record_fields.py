@@ -100,7 +100,6 @@ def test_named_fields_keep_the_meaning_of_the_others(tool):
     tool.run(f"{ONE_A_ROW} a.jsonl --field context --field q --field a")
     assert rows() == ["¶System: S\nUser: C\n\nQ\nAssistant:[ A¶]"]
     write_jsonl("a.jsonl", [{"prompt": "Q", "chosen": "A", "rejected": "B"}])
-    tool.refuses(f"{ONE_A_ROW} a.jsonl", "'chosen', 'rejected'")
     tool.run(f"{ONE_A_ROW} a.jsonl --field prompt --field chosen")
     assert rows() == [SHOWN]
 

@@ -13,7 +13,7 @@ TARGET = np.uint32(1 << 31)  # Set where the model is trained to predict this to
 START = np.uint32(1 << 30)  # Set on the first token of a record, and of the padding. Nothing before it is seen.
 
 
-def append_rows(path: Path, rows: Words) -> None:
+def append_rows(path: Path, rows: Words, holds_pairs: bool = False) -> None:
     """Creates the shard if need be, and leaves it valid."""
     _, width = rows.shape
     path.touch()
@@ -22,4 +22,4 @@ def append_rows(path: Path, rows: Words) -> None:
         file.write(rows.astype("<u4", copy=False).tobytes())
         count = (file.tell() - HEADER_BYTES) // (width * rows.itemsize)
         file.seek(0)
-        file.write(pack_header(Magic.MASKED_SHARD, VERSION, count, width - 1))
+        file.write(pack_header(Magic.MASKED_SHARD, VERSION, count, width - 1, int(holds_pairs)))

@@ -85,7 +85,8 @@ def run(args: Namespace) -> None:
         print(line)
     if not is_hellaswag:
         length = ["-t", str(seq_len)] if masked else []
-        print("trainer flags:", shlex.join(_trainer_flags(plan, tokenizer_path) + length))
+        dpo = ["--dpo", "0.1"] if any(shard.holds_pairs for shard in masked.values()) else []
+        print("trainer flags:", shlex.join(_trainer_flags(plan, tokenizer_path) + length + dpo))
 
 
 def _tokenizer_for(plan: Plan, source: str | None) -> Tokenizer | None:

@@ -1,5 +1,6 @@
 """Instruction records to examples: their tokens, with the targets marked."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -34,10 +35,14 @@ def examples_that_fit(
     """A record that is cut would teach the model to stop in mid-sentence, or never to stop, so it is left out.
 
     The records that one conversation gives are one part, so that they stay in one split. START marks each of them.
+    So are the two of a preference pair, which must fit in one row together.
     """
     count, too_long, longest = 0, 0, (0, "", "")
     for (instruction, characters, _), records in _encoded(_drafts(instructions, encoder, seq_len + 1, reject), encoder):
         length = max(map(len, records)) if records else encoder.fewest_tokens(characters)
+        if records and instruction.rejected is not None:
+            length = sum(map(len, records))
+            _begin_targets_together(*records)
         if records and length <= seq_len + 1:
             yield Part(instruction.split, np.concatenate(records), _content(instruction))
         elif instruction.split is not Split.TEST:
@@ -62,19 +67,21 @@ def _drafts(instructions: Iterable[Instruction], encoder: Encoder, width: int, r
         return characters <= MEASURED_CHARACTERS or encoder.fewest_tokens(characters) <= width
 
     for instruction in instructions:
-        place, _, messages, is_chat = instruction
-        characters, records = sum(len(message.content) for message in messages), []
+        place, chats, is_chat = instruction.place, instruction.chats, instruction.is_chat
+        characters, records = sum(len(message.content) for messages in chats for message in messages), []
         try:
             if is_chat and not may_fit(characters):  # A template may leave much of it out.
-                characters = chat.characters(messages)
-            if may_fit(characters):
-                records = (
+                characters = sum(map(chat.characters, chats))
+            for messages in chats if may_fit(characters) else ():
+                records += (
                     chat.records(messages) if is_chat else [_bare(*(m.content for m in messages), encoder=encoder)]
                 )
+            if instruction.rejected is not None and len(records) > len(chats):
+                raise ToolError("the chat template rewrites earlier answers, so each side of a pair may have only one")
         except ToolError as error:
             reject(place, error)
             continue
-        for message in messages if records else ():
+        for message in itertools.chain(*chats) if records else ():
             encoder.count_special_names(message.content)
         for record in records:
             encoder.check_encodable(place, "".join(stretch.text for stretch in record))
@@ -110,10 +117,23 @@ def _encoded(drafts: Iterable[Draft], encoder: Encoder) -> Iterator[tuple[Draft,
 
 
 def _content(instruction: Instruction) -> bytes:
-    """Records are equal if they have the same text, whatever their forms, their targets and the tokenizer."""
+    """Records are equal if they have the same text, whatever their forms, their targets and the tokenizer.
+
+    Pairs are equal if they have the same prompt, since several pairs of one prompt often share their answers.
+    """
+    messages = instruction.messages
+    if instruction.rejected is not None and any(message.content for message in messages if not message.trained):
+        messages = list(itertools.takewhile(lambda message: not message.trained, messages))
     if instruction.is_chat:
-        return _NEUTRAL.render(instruction.messages).removesuffix("\0").encode()
-    return "".join(message.content for message in instruction.messages).encode()
+        return _NEUTRAL.render(messages).removesuffix("\0").encode()
+    return "".join(message.content for message in messages).encode()
+
+
+def _begin_targets_together(chosen: Words, rejected: Words) -> None:
+    """If the prompt's end merges with only one answer, the other predicts it too, so that both follow one context."""
+    first, last = sorted(int(np.argmax(words & TARGET)) for words in (chosen, rejected))
+    for words in chosen, rejected:
+        words[first:last] |= TARGET
 
 
 def _words(record: list[Stretch], ids_of: dict[tuple[str, bool], list[int]]) -> Words:

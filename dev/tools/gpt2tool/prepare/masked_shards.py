@@ -22,10 +22,12 @@ class ShardContents:
     targets: int = 0
     tokens: int = 0
     padding: int = 0
+    holds_pairs: bool = False  # A pair then counts as one record.
 
     def __str__(self) -> str:
         share = self.padding / (self.tokens + self.padding)
-        return f"{self.records:,} records in {self.rows:,} rows, {self.targets:,} targets, {share:.1%} padding"
+        noun = "pairs" if self.holds_pairs else "records"
+        return f"{self.records:,} {noun} in {self.rows:,} rows, {self.targets:,} targets, {share:.1%} padding"
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,15 @@ class MaskedShardWriter:
     width: int  # Of a row: --seq-len inputs, and one more token for the last of them to predict.
     end_of_text: int
     pack: bool
+    pairs: bool = False  # Each example is then two records, which stay side by side.
 
     def write(self, validation: Iterable[Words], training: Iterable[Words]) -> dict[str, ShardContents]:
         """Returns what each file holds."""
-        contents: dict[str, ShardContents] = defaultdict(ShardContents)
+        contents: dict[str, ShardContents] = defaultdict(lambda: ShardContents(holds_pairs=self.pairs))
         for validates, words in ((True, validation), (False, training)):
             rows = packed_rows(words, self.width) if self.pack else ([example] for example in words)
             for name, some_rows in self._by_shard(rows, validates):
-                append_rows(self.folder / name, self._filled(some_rows, contents[name]))
+                append_rows(self.folder / name, self._filled(some_rows, contents[name]), self.pairs)
         return contents
 
     def _by_shard(self, rows: Iterator[list[Words]], validates: bool) -> Iterator[tuple[str, list[list[Words]]]]:

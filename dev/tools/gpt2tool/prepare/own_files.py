@@ -97,7 +97,7 @@ class OwnFiles:
             def records(spans: Iterable[Span]) -> Iterator[Words]:
                 for span in spans:
                     words = np.concatenate(list(holdout.read(span)))
-                    yield from np.split(words, np.flatnonzero(words & START)[1:])
+                    yield from np.split(words, [] if reader.has_pairs else np.flatnonzero(words & START)[1:])
 
             def measured(parts: Iterable[Part]) -> Iterator[Part]:
                 nonlocal longest
@@ -111,7 +111,9 @@ class OwnFiles:
             self._divide(holdout, examples if self.args.seq_len else measured(examples), "record")
             self.seq_len = self.args.seq_len or longest + -longest % CHOSEN_LENGTH_STEP
             end_of_text = encoder.tokenizer.end_of_text
-            writer = MaskedShardWriter(self.stage, self.shards, self.seq_len + 1, end_of_text, not self.args.no_pack)
+            writer = MaskedShardWriter(
+                self.stage, self.shards, self.seq_len + 1, end_of_text, not self.args.no_pack, reader.has_pairs
+            )
             contents = writer.write(records(holdout.validation()), records(holdout.training()))
         self._describe(holdout, reader.files_in, "record")
         return contents
