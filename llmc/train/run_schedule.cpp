@@ -4,15 +4,15 @@ namespace llmc {
 namespace {
 
 constexpr int64_t kStepsForEachOfWarmup = 20;
-constexpr double kMostSteps = 2e9;
+constexpr double kLongestRun = 2e9;
 
 int64_t steps_of(const RunConfig& run, int64_t tokens) {
     const Options& o = run.options;
     if (o.steps >= 0) return o.steps;
     const double epochs = o.epochs.value_or(1),
                  steps = std::round(epochs * double(tokens)) / double(run.tokens_per_step);
-    if (steps > kMostSteps)
-        fail_usage("--epochs {:g} is {:.3g} steps, and the limit is {:g}; give fewer", epochs, steps, kMostSteps);
+    if (steps > kLongestRun)
+        fail_usage("--epochs {:g} is {:.3g} steps, and the limit is {:g}; give fewer", epochs, steps, kLongestRun);
     if (steps >= 1) return int64_t(steps);
     fail("one epoch is {} tokens, {}less than a step of {}; set the steps with -x, or lower -d", tokens,
          epochs == 1 ? "" : fmt::format("so --epochs {:g} is ", epochs), run.tokens_per_step);
