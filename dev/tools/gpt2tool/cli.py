@@ -16,6 +16,7 @@ from gpt2tool.errors import ToolError
 from gpt2tool.prepare.catalogue import NAMED_SETS, SAMPLES
 
 DTYPES = ("fp32", "bf16")
+GGUF_TYPES = ("f32", "f16", "bf16", "q8_0")
 FILE_FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "npy", "uint16", "uint32")
 MAX_CONTEXT = MAX_VOCABULARY = 1 << 20
 MAX_SAMPLE_MIB = 2047  # The trainer of merges counts in 31 bits, and a pair can occur once for every byte.
@@ -110,11 +111,14 @@ def add_import(parser: argparse.ArgumentParser) -> None:
 def add_export(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a model file, a run folder for its newest, RUN@STEP or RUN@best")
-    add("-o", "--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    add("--dtype", choices=DTYPES, help="of the weights [the model file's]")
+    add("-o", "--output", type=Path, required=True, metavar="PATH", help="a new or empty folder, or a .gguf file")
+    add("--gguf", choices=GGUF_TYPES, help="write one file for llama.cpp, and a Modelfile for Ollama")
+    add("--adapter", action="store_true", help="write a LoRA run's adapters alone, for PEFT [merge them]")
+    add("--base", type=Path, metavar="PATH", help="where the base model of the adapters is now, if it is not found")
+    add("--dtype", choices=DTYPES, help="of the weights [the model file's; fp32 for a LoRA run]")
     add("--tokenizer", help=f"{TOKENIZER_FORMS} [the one beside the model]")
-    add("--shard-mib", type=whole_number(1), default=2048, metavar="N", help="size of a safetensors file [2048]")
-    add("--force", action="store_true", help="replace the model in a folder that is not empty")
+    add("--shard-mib", type=whole_number(1), metavar="N", help="size of a safetensors file [2048]")
+    add("--force", action="store_true", help="replace the model that is there")
 
 
 def add_plot(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +134,7 @@ COMMANDS = {
     "prepare": ("prepare.command", add_prepare, "make shards from text, JSON, CSV, Parquet, Arrow or token ids"),
     "tokenizer": ("vocabulary.command", add_tokenizer, "train a byte-level BPE tokenizer on a corpus"),
     "import": ("convert.importer", add_import, "convert a Hugging Face or nanoGPT model into a model file"),
-    "export": ("convert.exporter", add_export, "convert a model file into a folder that transformers loads"),
+    "export": ("convert.exporter", add_export, "convert a model for transformers, PEFT, llama.cpp or Ollama"),
     "plot": ("plot.command", add_plot, "draw runs, or write them as TensorBoard events"),
 }
 

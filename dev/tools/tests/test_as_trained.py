@@ -137,7 +137,7 @@ def test_force_removes_what_transformers_would_prefer(tool):
     assert [path.name for path in Path("hf").rglob("*") if path.is_file() and path.read_bytes() == b"old"] == ["notes"]
 
 
-@pytest.mark.parametrize(("name", "remedy"), [("m.gguf", "convert_hf_to_gguf.py"), ("m.SafeTensors", "-o 'm'")])
+@pytest.mark.parametrize(("name", "remedy"), [("m.gguf", "--gguf f16"), ("m.SafeTensors", "-o 'm'")])
 def test_a_folder_never_poses_as_a_file(tool, name, remedy):
     Path("model.bin").write_bytes(model_with())
     tool.refuses(f"export model.bin -o {name}", "writes a folder", remedy, status=2)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gpt2tool.errors import ToolError
-from gpt2tool.formats.model_file import DTYPES, Shape, Traits, padded, parameter_table
+from gpt2tool.formats.model_file import Shape, Traits, padded, parameter_table
 from gpt2tool.json_file import JsonObject, read_json_object
 
 CONFIG_NAME, WEIGHTS_NAME, INDEX_NAME = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -63,7 +63,7 @@ def checked_shape(path: Path, sizes: JsonObject) -> Shape:
     return shape
 
 
-def config_of(shape: Shape, traits: Traits, dtype: str, end_of_text: int | None, dropout: float) -> JsonObject:
+def gpt2_config(shape: Shape, traits: Traits, dropout: float) -> JsonObject:
     return {
         "architectures": ["GPT2LMHeadModel"],
         "model_type": "gpt2",
@@ -75,8 +75,4 @@ def config_of(shape: Shape, traits: Traits, dtype: str, end_of_text: int | None,
         "resid_pdrop": dropout,
         "attn_pdrop": 0.0,  # The trainer drops no attention weights, and transformers assumes 0.1.
         "tie_word_embeddings": True,
-        "bos_token_id": end_of_text,
-        "eos_token_id": end_of_text,
-        "dtype": DTYPES[dtype].name,
-        "torch_dtype": DTYPES[dtype].name,  # Its name before transformers 4.56.
     }

@@ -1,7 +1,7 @@
-"""Model files: a header, then the tensors of `parameter_table`, each with all its layers before the next begins."""
+"""Model files: a header, then tensors. GPT-2's are those of `parameter_table`, and any other file lists its own."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpt2tool.errors import ToolError
+from gpt2tool.formats.description import Description, read_description
 from gpt2tool.formats.header import HEADER_BYTES, Magic, pack_header, read_header
 
 Weights = NDArray[Any]
@@ -23,7 +24,7 @@ EMBEDDING = "wte.weight"
 
 @dataclass(frozen=True)
 class Shape:
-    """In the order of the header's words."""
+    """The header's words in their order, and then the rest of the descriptor."""
 
     maxT: int
     V: int
@@ -31,9 +32,32 @@ class Shape:
     H: int
     C: int
     Vp: int
+    family: str = "gpt2"
+    settings: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"gpt2:l{self.L},c{self.C},h{self.H},t{self.maxT},v{self.V}"
+        settings = "".join(f",{key}{value}".removesuffix(".0") for key, value in self.settings.items())
+        return f"{self.family}:l{self.L},c{self.C},h{self.H},t{self.maxT},v{self.V}{settings}"
+
+    @property
+    def key_heads(self) -> int:
+        return int(self.settings.get("kv", self.H))
+
+    @property
+    def head_size(self) -> int:
+        return int(self.settings.get("d", self.C // self.H))
+
+    @property
+    def mlp_width(self) -> int:
+        return int(self.settings.get("f", 4 * self.C))
+
+    @property
+    def rank(self) -> int:
+        """Of its adapters; 0 for a whole model."""
+        return int(self.settings.get("lora", 0))
+
+    def without_adapters(self) -> "Shape":
+        return replace(self, settings={key: v for key, v in self.settings.items() if key not in ("lora", "alpha")})
 
     def problem(self) -> str | None:
         """Which of the trainer's limits this shape breaks, if any."""
@@ -47,7 +71,7 @@ class Shape:
         ):
             if not least <= value <= most:
                 return f"the {name} is {value}, and must be from {least} to {most}"
-        if self.C % (8 * self.H) or self.C > 128 * self.H:
+        if "d" not in self.settings and (self.C % (8 * self.H) or self.C > 128 * self.H):
             return f"the head size is {self.C} / {self.H} = {self.C / self.H:g}, and must be a multiple of 8 up to 128"
         return None
 
@@ -69,8 +93,8 @@ class Traits:
         return shape.maxT - self.untrained_positions or shape.maxT
 
 
-def _traits_in(path: Path, words: list[int], shape: Shape, other_maths: bool) -> Traits:
-    allowed = (range(shape.maxT + 1), (0, 1), (int(other_maths),))
+def _traits_in(path: Path, words: list[int], shape: Shape, activations: tuple[int, ...]) -> Traits:
+    allowed = (range(shape.maxT + 1), (0, 1), activations)
     for index, (word, values) in enumerate(zip(words, allowed, strict=True), 8):
         if word not in values:
             raise ToolError(
@@ -113,7 +137,7 @@ class Parameter:
 
     name: str
     shape: tuple[int, ...]
-    transposed: bool  # A block's matrices are (in, out) in Hugging Face, and (out, in) in the file.
+    transposed: bool  # The matrices of GPT-2's blocks are (in, out) in Hugging Face, and (out, in) in the file.
     first: int  # Its first element in the file.
 
     @property
@@ -147,24 +171,36 @@ def convert_finite(values: Weights, dtype: str, place: str) -> Weights:
 class ModelFile:
     """Reads and writes one parameter at a time, in any order."""
 
-    def __init__(self, path: Path, shape: Shape, dtype: str, traits: Traits) -> None:
-        self.path, self.shape, self.dtype, self.traits = path, shape, dtype, traits
-        self.parameters = parameters_of(shape)
-        self.size = self._offset(self.parameters[-1].first + self.parameters[-1].size)
+    def __init__(
+        self, path: Path, shape: Shape, dtype: str, traits: Traits, description: Description | None = None
+    ) -> None:
+        self.path, self.shape, self.dtype, self.traits, self.description = path, shape, dtype, traits, description
+        self.parameters = (
+            [Parameter(row.name, row.shape, False, row.first) for row in description.table]
+            if description
+            else parameters_of(shape)
+        )
+        self.end_of_weights = self._offset(max((p.first + p.size for p in self.parameters), default=0))
 
     @classmethod
     def open(cls, path: Path) -> "ModelFile":
-        version, *words = read_header(path, Magic.MODEL, "give a model file or a run folder")[:10]
+        version, *words = read_header(path, Magic.MODEL, "give a model file or a run folder")
         dtype = next((name for name, number in VERSIONS.items() if version in (number, number + OTHER_MATHS)), None)
         if dtype is None:
             raise ToolError(f"'{path}' has model format version {version}; use a file of version 3, 5, 13 or 15")
-        shape = Shape(*words[:6])
+        maxT, V, L, H, C, Vp = words[:6]
+        shape, other_maths = Shape(maxT, V, L, H, C, Vp), version > OTHER_MATHS
+        text_bytes, text_checksum = words[9:11] if other_maths else (0, 0)
+        description = read_description(path, text_bytes, text_checksum) if text_bytes else None
+        if description:
+            shape = replace(shape, family=description.family, settings=description.settings)
         if problem := shape.problem():
             raise ToolError(f"'{path}' has an unusable header: {problem}; copy or download it again")
-        model = cls(path, shape, dtype, _traits_in(path, words[6:], shape, version > OTHER_MATHS))
-        if (size := path.stat().st_size) != model.size:
+        traits = _traits_in(path, words[6:9], shape, (0, 1) if description else (int(other_maths),))
+        model = cls(path, shape, dtype, traits, description)
+        if (size := path.stat().st_size) != (expected := model.end_of_weights + text_bytes):
             raise ToolError(
-                f"'{path}' has {size:,} bytes, and {shape} in {dtype} has {model.size:,}; copy or download it again"
+                f"'{path}' has {size:,} bytes, and {shape} in {dtype} has {expected:,}; copy or download it again"
             )
         return model
 
@@ -174,8 +210,8 @@ class ModelFile:
         model = cls(path, shape, dtype, traits)
         version = VERSIONS[dtype] + (0 if traits.is_plain_gpt2 else OTHER_MATHS)
         with path.open("wb") as file:
-            file.write(pack_header(Magic.MODEL, version, *astuple(shape), *astuple(traits)))
-            file.truncate(model.size)
+            file.write(pack_header(Magic.MODEL, version, *astuple(shape)[:6], *astuple(traits)))
+            file.truncate(model.end_of_weights)
         return model
 
     def read(self, parameter: Parameter) -> Weights:

@@ -33,7 +33,8 @@ def verify_model(model: ModelFile) -> None:
         return
     with model.path.open("rb") as file:
         found = xxh3_64_hexdigest(file.read(HEADER_BYTES))
-        while block := file.read(BLOCK_ELEMENTS * DTYPES[model.dtype].itemsize):
+        block_bytes = BLOCK_ELEMENTS * DTYPES[model.dtype].itemsize
+        while block := file.read(min(block_bytes, model.end_of_weights - file.tell())):
             found += xxh3_64_hexdigest(block)
     if found.encode() != manifest.get(b"model.header_checksum", b"") + manifest.get(b"model.checksums", b""):
         raise ToolError(
