@@ -71,7 +71,7 @@ def test_a_tuned_model_has_our_logits_under_either_spelling_of_its_config(name):
         assert_close(ours, theirs.detach().numpy(), 1e-4)
 
 
-@pytest.mark.parametrize(("family", "tokenizer"), [("llama", "llama3"), ("qwen2", "qwen_base")])
+@pytest.mark.parametrize(("family", "tokenizer"), [("llama", "llama3"), ("qwen2", "qwen_base"), ("qwen2", "smollm2")])
 def test_the_template_and_the_stop_tokens_come_along(family, tokenizer):
     open_models.write_folder(tokenizer)
     open_models.write_jsonl("chats.jsonl", [{"messages": chat("the fox", "quick brown")}])

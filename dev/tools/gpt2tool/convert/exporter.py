@@ -6,7 +6,7 @@ from pathlib import Path
 from gpt2tool.console import notice
 from gpt2tool.convert import adapters
 from gpt2tool.convert.config import CONFIG_NAME, gpt2_config
-from gpt2tool.convert.llama import llama_config
+from gpt2tool.convert.llama import llama_config, qwen2_as_llama
 from gpt2tool.convert.run_folder import dropout_of, find_model
 from gpt2tool.convert.safetensors_files import write_one_file, write_shards
 from gpt2tool.convert.trained_model import TrainedModel
@@ -17,6 +17,7 @@ from gpt2tool.llama_cpp.command import export_gguf
 from gpt2tool.staging import staged
 from gpt2tool.tokenizer.bpe import JSON_NAME
 from gpt2tool.tokenizer.files import export_tokenizer
+from gpt2tool.tokenizer.splitters import splitter_of
 
 # The files of an earlier model, which --force removes because transformers would load them too.
 EARLIER_MODEL = (
@@ -89,8 +90,12 @@ def _write_folder(model: TrainedModel, stage: Path, dtype: str, args: Namespace)
             adapters.peft_tensors(file), dtype, stage / adapters.PEFT_CONFIG_NAME, adapters.PEFT_WEIGHTS_NAME
         )
         return
+    tensors = model.tensors()
+    # transformers 5 splits text in Qwen's way for every qwen2 model, whatever its tokenizer.json says.
+    if shape.family == "qwen2" and model.tokenizer and splitter_of(model.tokenizer.spec) != "qwen2":
+        shape, tensors = qwen2_as_llama(shape, tensors)
     config = gpt2_config(shape, file.traits, dropout_of(file.path)) if shape.family == "gpt2" else llama_config(shape)
     config |= {key: roles.get(key) for key in ("bos_token_id", "eos_token_id")}
     config |= dict.fromkeys(("dtype", "torch_dtype"), DTYPES[dtype].name)  # The second is its name before 4.56.
     write_json_object(stage / CONFIG_NAME, config)
-    write_shards(model.tensors(), dtype, stage / CONFIG_NAME, (args.shard_mib or SHARD_MIB) << 20)
+    write_shards(tensors, dtype, stage / CONFIG_NAME, (args.shard_mib or SHARD_MIB) << 20)

@@ -1,8 +1,11 @@
 """What the settings of a Llama-family descriptor mean to other programs. train_llama.cu lists them."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
+from gpt2tool.convert.tensors import Tensor
 from gpt2tool.errors import ToolError
 from gpt2tool.formats.model_file import Shape
 from gpt2tool.json_file import JsonObject
@@ -47,12 +50,22 @@ def rope_divisors(shape: Shape) -> NDArray[np.float64]:
     return np.asarray(1 / (kept + (1 - kept) / shape.settings.get("stretch", 1.0)))
 
 
+def qwen2_as_llama(shape: Shape, tensors: list[Tensor]) -> tuple[Shape, list[Tensor]]:
+    """The same maths: all of attention's matrices have biases, and the last one's are zero."""
+    names = (f"model.layers.{layer}.self_attn.o_proj.bias" for layer in range(shape.L))
+    zeros = [Tensor(name, (shape.C,), lambda: np.zeros(shape.C, np.float32), name) for name in names]
+    llama = replace(shape, family="llama", settings={**shape.settings, "bias": 1})
+    return llama, tensors if shape.settings.get("bias") else tensors + zeros
+
+
 def llama_config(shape: Shape) -> JsonObject:
     architecture, biases = FAMILIES[shape.family]
     settings, scaling = shape.settings, rope_scaling(shape)
     for setting in BIAS_KEYS:
         if settings.get(setting) and setting not in biases:
             raise ToolError(f"transformers has no {shape.family} model with the setting {setting}; train a llama one")
+    if shape.family == "llama" and shape.C % shape.H:
+        raise ToolError(f"transformers 5 has no llama model with {shape.H} heads in {shape.C} channels; use --gguf")
     return {
         "architectures": [architecture],
         "model_type": shape.family,

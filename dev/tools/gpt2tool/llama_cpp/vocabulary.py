@@ -1,7 +1,6 @@
 """A tokenizer as GGUF holds it: its tokens, and the name of one of llama.cpp's own ways to split a text."""
 
 from contextlib import suppress
-from typing import Any
 
 import gguf
 from gguf import TokenType
@@ -9,26 +8,9 @@ from gguf import TokenType
 from gpt2tool.chat import DEFAULT_TEMPLATE, ChatTemplate, Message, Role
 from gpt2tool.console import notice
 from gpt2tool.errors import ToolError
-from gpt2tool.json_file import JsonObject
 from gpt2tool.tokenizer.bpe import Tokenizer
 from gpt2tool.tokenizer.chat_format import ChatFormat
-
-DIGITS = r"\p{N}"
-GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-QWEN_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
-LLAMA3_WORDS = QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-LEAD, UPPER, LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-TEKKEN_WORDS = f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
-
-# By the patterns that split a text in turn, and whether a word of the vocabulary is taken whole.
-SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
-    ((GPT2_WORDS,), False): "gpt-2",
-    ((DIGITS, GPT2_WORDS), False): "smollm",
-    ((QWEN_WORDS,), False): "qwen2",
-    ((LLAMA3_WORDS,), True): "llama-bpe",
-    ((TEKKEN_WORDS,), True): "tekken",
-}
+from gpt2tool.tokenizer.splitters import splitter_of, steps_of
 
 
 class Vocabulary:
@@ -56,8 +38,10 @@ class Vocabulary:
         tokens = [self.names.get(index, f"[PAD{index}]") for index in range(rows)]
         types = self._types(rows)
         if tokenizer.is_byte_level:
+            if not (splitter := splitter_of(tokenizer.spec)):
+                raise _unknown(tokenizer)
             writer.add_tokenizer_model("gpt2")
-            writer.add_tokenizer_pre(_splitter_of(tokenizer))
+            writer.add_tokenizer_pre(splitter)
             # llama.cpp needs one merge. Where there is none, nothing ever makes the left side of this one.
             writer.add_token_merges([" ".join(pair) for pair in merges] or ["never used"])
         else:
@@ -98,37 +82,11 @@ class Vocabulary:
 
     def _adds_space(self) -> bool:
         """llama.cpp adds one at the start and after each special token, or never. A chat needs the second right."""
-        steps = _steps_of(self.tokenizer.spec)
+        steps = steps_of(self.tokenizer.spec)
         if any(step["type"] not in ("Prepend", "Replace", "Metaspace") for step in steps):
             raise _unknown(self.tokenizer)
         schemes = {s.get("prepend_scheme", s.get("prepend", "always")) for s in steps if s["type"] == "Metaspace"}
         return self.tokenizer.adds_space or "always" in schemes or ("first" in schemes and not self.chats)
-
-
-def _steps_of(spec: JsonObject) -> list[JsonObject]:
-    def flat(step: Any) -> list[JsonObject]:
-        if step and step["type"] == "Sequence":
-            return [leaf for inner in step.get("normalizers", step.get("pretokenizers")) for leaf in flat(inner)]
-        return [step] if step else []
-
-    return [step for key in ("normalizer", "piece_normalizer", "pre_tokenizer") for step in flat(spec.get(key))]
-
-
-def _splitter_of(tokenizer: Tokenizer) -> str:
-    patterns = []
-    for step in _steps_of(tokenizer.spec):
-        if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
-            patterns += [GPT2_WORDS] * step.get("use_regex", True)
-        elif step["type"] == "Digits" and step.get("individual_digits"):
-            patterns.append(DIGITS)
-        elif step["type"] == "Split" and step.get("behavior", "Isolated") == "Isolated" and not step.get("invert"):
-            regex = step["pattern"].get("Regex")
-            patterns.append(regex["pattern"] if isinstance(regex, dict) else regex)  # An object since tokenizers 1.0.
-        elif step["type"] != "NFC":  # Qwen's. llama.cpp does not normalize, and nearly all text is in this form.
-            raise _unknown(tokenizer)
-    if name := SPLITTERS.get((tuple(patterns), bool(tokenizer.spec["model"].get("ignore_merges")))):
-        return name
-    raise _unknown(tokenizer)
 
 
 def _unknown(tokenizer: Tokenizer) -> ToolError:
