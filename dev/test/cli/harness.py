@@ -166,7 +166,8 @@ def read_model(path):
     """The header's eight words, and the weights as float32."""
     data = Path(path).read_bytes()
     words = list(struct.unpack("<8i", data[:32]))
-    if words[1] == 3:
+    data = data[: len(data) - struct.unpack_from("<i", data, 44)[0]]  # without the text that says what it is
+    if words[1] % 10 == 3:
         return words, np.frombuffer(data, "<f4", offset=1024).copy()
     return words, (np.frombuffer(data, "<u2", offset=1024).astype("<u4") << 16).view("<f4")
 

@@ -13,12 +13,12 @@ namespace {
 TEST(Schedule, FourKinds) {
     using Kind = Schedule::Kind;
     const auto rate = [](Kind kind, int64_t step) { return Schedule{kind, 2, 0.1F, 20, 100}.rate(step); };
-    for (const Kind kind : {Kind::Cosine, Kind::Linear, Kind::WarmupStableDecay}) {
+    for (const Kind kind : {Kind::Cosine, Kind::Linear, Kind::Constant, Kind::WarmupStableDecay}) {
         EXPECT_FLOAT_EQ(rate(kind, 0), 0.1F);
         EXPECT_FLOAT_EQ(rate(kind, 19), 2);
         EXPECT_FLOAT_EQ(rate(kind, 20), 2);
     }
-    EXPECT_FLOAT_EQ(rate(Kind::Constant, 0), 2);
+    EXPECT_FLOAT_EQ(rate(Kind::Constant, 99), 2);
     EXPECT_FLOAT_EQ(rate(Kind::Cosine, 40), 0.2F + 0.9F * (1 + sqrtf(0.5F)));
     EXPECT_FLOAT_EQ(rate(Kind::Linear, 40), 1.55F);
     EXPECT_FLOAT_EQ(rate(Kind::WarmupStableDecay, 79), 2);
