@@ -20,7 +20,7 @@ FALLBACK = re.compile(r".*our own.*")
 
 
 def require_cudnn(session: Session, output: trainer.Output) -> None:
-    """Our own kernel gives the same results about ten times more slowly, so a fallback would pass every other check."""
+    """Our own kernel gives the same results without tensor cores, so a fallback would pass every other check."""
     fallback = FALLBACK.search(output.messages)
     libraries = output.setting("libraries")
     session.require("attention", fallback[0] if fallback else libraries, "cuDNN", not fallback and "cuDNN" in libraries)
