@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from gpt2tool.cli import main
 from gpt2tool.formats.model_file import ModelFile
-from harness import ROOT, TINY, TINY_DATA, assert_close, flip_bit, gpt2tool, train
+from harness import ROOT, TINY, TINY_DATA, assert_close, flip_bit, gpt2tool, refused, train
 from test_lora import loss_of
 
 FIXTURES = ROOT / "dev/test/fixtures"
@@ -52,6 +52,16 @@ def test_damage_is_noticed(expected, offset, words):
     refused_export("run -o exported", "model_00000002.bin", words)
 
 
+def test_a_variant_opens_and_is_refused_by_its_name():
+    path = FIXTURES / "variant_v13/model.bin"
+    model = ModelFile.open(path)
+    (gain,) = (parameter for parameter in model.parameters if parameter.name == "h.0.ln_3.weight")
+    assert model.read(gain).tolist() == [1] * 8
+    refused(f"inspect {path}", "the variant 'subnorm'", build="cpu")
+    for flags in "-o exported", "--gguf f16 -o model.gguf":
+        refused_export(f"{path} {flags}", "the variant 'subnorm'")
+
+
 def test_export_finds_the_base_by_its_content():
     shutil.copytree(FIXTURES / "lora_v13", "project")
     Path("project/base").rename("project/renamed")
@@ -81,6 +91,7 @@ def test_adapters_merge_into_a_bf16_model_file_in_fp32():
         refused_export(f"moved -o other {flag}", "is a whole model", status=2)
 
 
-def test_a_model_that_transformers_lacks_is_refused():
-    train("-e mistral:l1,c16,h2,t16,v257,mlpbias1 --init-only -o run", LLAMA)
-    refused_export("run -o exported", "mistral", "mlpbias")
+@pytest.mark.parametrize(("shape", "words"), [("mistral:c16,h2,mlpbias1", "mlpbias"), ("llama:c40,h3,d8", "3 heads")])
+def test_a_model_that_transformers_lacks_is_refused(shape, words):
+    train(f"-e {shape},l1,t16,v257 --init-only -o run", LLAMA)
+    refused_export("run -o exported", "transformers", words)
