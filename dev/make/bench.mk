@@ -18,13 +18,16 @@ bench-loss: .deps/test/installed
 	$(LOSS_RACE) $(LOSS_PROGRAM) optimizers
 	$(LOSS_RACE) $(LOSS_PROGRAM) precisions
 
-.deps/llama_cpp/built: | .deps/reference/installed
-	dev/make/llama_cpp.sh .deps/reference/bin/python $(@D)
-	@touch $@
+# conda-forge's llama.cpp comes in seconds, and has no AVX. LLAMA_CPP=native builds it for this CPU.
+LLAMA_CPP ?= $(if $(shell command -v micromamba),conda,native)
+.deps/llama_cpp-%/origin: | .deps/reference/installed
+	dev/make/llama_cpp.sh $* .deps/reference/bin/python $(@D)
 
-bench-cpu: train_gpt2 train_gpt2bf16 .deps/reference/installed .deps/llama_cpp/built
+bench-cpu: train_gpt2 train_gpt2bf16 train_llama train_llamabf16 .deps/reference/installed .deps/llama_cpp-$(LLAMA_CPP)/origin
 	.deps/reference/bin/python dev/bench/cpu_step.py ./train_gpt2 ./train_gpt2bf16
-	.deps/reference/bin/python dev/bench/cpu_generate.py ./train_gpt2 ./train_gpt2bf16
+	.deps/reference/bin/python dev/bench/cpu_llama.py ./train_llama ./train_llamabf16
+	.deps/reference/bin/python dev/bench/cpu_generate.py . .deps/llama_cpp-$(LLAMA_CPP)
+	.deps/reference/bin/python dev/bench/cpu_load.py ./train_llama ./train_llamabf16
 
 bench-d72: train_gpt2bf16 .deps/tools/installed
 	.deps/tools/bin/python dev/bench/cpu_d72.py ./train_gpt2bf16

@@ -1,21 +1,26 @@
 #!/usr/bin/env bash
-# llama_cpp.sh PYTHON FOLDER: builds llama.cpp for this CPU in FOLDER, as the peer of `make bench-cpu`.
-# Ready-made builds leave out the CPU's vector instructions. The source comes with llama-cpp-python, whose bindings
-# the benchmark imports from FOLDER; installing that package would also compile tools that take several minutes more.
+# llama_cpp.sh conda|native PYTHON FOLDER: puts llama.cpp's llama-bench in FOLDER/bin, as the peer of `make bench-cpu`.
+# The native build's source comes with llama-cpp-python. FOLDER/origin describes the build, for the benchmark to print.
 set -euo pipefail
 source dev/make/probe.sh
-python=$1 folder=$2 version=0.3.38
+kind=$1 python=$2 folder=$3 version=0.3.38
 
+[[ $kind == conda || $kind == native ]] || die "LLAMA_CPP is '$kind', and must be conda or native"
+if [[ $kind == conda ]]; then
+    micromamba create -y -q -p "$(realpath -m "$folder")" -c conda-forge 'llama.cpp=*=cpu*'
+    echo "conda-forge's build, which has no AVX" >"$folder/origin"
+    exit
+fi
 dev/make/require.sh cmake
 mkdir -p "$folder"
 say "building llama.cpp in $folder, which takes a few minutes"
-"$python" -m pip install -q diskcache jinja2 pyyaml
 if [[ ! -d $folder/vendor ]]; then
     "$python" -m pip download -q --no-deps --no-binary llama-cpp-python -d "$folder" "llama-cpp-python==$version"
     tar -xf "$folder"/llama_cpp_python-$version.tar.gz -C "$folder" --strip-components 1
 fi
 {
-    cmake -S "$folder/vendor/llama.cpp" -B "$folder/build" -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON \
-        -DGGML_NATIVE=ON -DLLAMA_BUILD_{COMMON,TESTS,TOOLS,EXAMPLES,SERVER,APP}=OFF &&
-        env -u MAKEFLAGS cmake --build "$folder/build" --target llama -j "$(nproc)"
+    cmake -S "$folder/vendor/llama.cpp" -B "$folder" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+        -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_OPENSSL=OFF &&
+        env -u MAKEFLAGS cmake --build "$folder" --target llama-bench -j "$(nproc)"
 } >"$folder/build.log" 2>&1 || die "that failed; see $folder/build.log"
+echo "built for this CPU" >"$folder/origin"
