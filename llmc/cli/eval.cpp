@@ -2,9 +2,11 @@
 #include <cmath>
 
 #include "llmc/cli/commands.h"
+#include "llmc/infer/record_score.h"
 #include "llmc/train/data_sources.h"
 #include "llmc/train/device_memory.h"
 #include "llmc/train/reporter.h"
+#include "llmc/train/tokenizer_choice.h"
 
 namespace llmc {
 namespace {
@@ -19,6 +21,33 @@ Score score_with_progress(Replica& replica, ValidationLoader& data, const Tokeni
     return score(losses_of, data, tokenizer, run.shape.B, run.group);
 }
 
+void score_each_record(RunConfig& run, Device& device, Tokenizer& tokenizer) {
+    const Options& o = run.options;
+    if (o.hellaswag || o.val_batches || (!o.train_data && !o.val_data))
+        fail_usage("--per-record scores all the records of one file; give it with -i, and leave out -h and -m");
+    require_models_own(run, tokenizer);
+    RecordEncoder encoder(tokenizer, run.shape.T);
+    std::vector<std::pair<std::string, std::vector<ScoredRow>>> records;
+    for_each_record(o.train_data ? "-i" : "-j", o.train_data.value_or(o.val_data.value_or("")),
+                    [&](const Record& record) { records.emplace_back(record.opening, encoder.rows_of(record)); });
+    run.shape.B = 1;
+    Comm comm(device, run.group);
+    run.fit_memory(measure_memory(comm, o).available);
+
+    Replica replica = open_replica(comm, run);
+    Progress progress("evaluating", int64_t(records.size()), stderr, Progress::Unit::Records);
+    for (const auto& [opening, rows] : records) {
+        const auto [sum, targets] =
+            score_rows([&](const Batch& batch) { return replica.losses(batch); }, rows, run.shape.T);
+        if (!std::isfinite(sum)) fail("the loss is {:f}: this model has diverged; evaluate an earlier one", -sum);
+        const double loss = -sum / double(targets);
+        print_result_line(
+            opening, fmt::format(R"("loss":{},"perplexity":{},"tokens":{},"log_probability":{})", json_number(loss),
+                                 json_number(std::exp(loss)), targets, json_number(sum)));
+        progress.advance(1);
+    }
+}
+
 }  // namespace
 
 void run_eval(RunConfig& run) {
@@ -27,6 +56,7 @@ void run_eval(RunConfig& run) {
     Device device;
     Tokenizer tokenizer = find_tokenizer(run);
     if (o.train_data && o.val_data) fail_usage("eval takes one set of data; give -i or -j, not both");
+    if (o.per_record) return score_each_record(run, device, tokenizer);
     if (o.val_batches == 0) fail_usage("-m 0 would evaluate nothing; leave it out to take all the data");
     std::optional<HellaSwag> hellaswag;
     std::optional<ValidationLoader> data;

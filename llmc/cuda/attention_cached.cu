@@ -89,9 +89,15 @@ void cached_attention(const Ops::State& s, const AttentionActivations& a) {
     // The splits decide the order of the sums, so they do not follow the number of sequences.
     const int splits = std::clamp(2 * s.multiprocessors / int(shape.H), 1, kWarp), D = int(shape.D);
     auto* partials = s.scratch<PartialSoftmax>();
-    launch(s.stream, cached_attention_kernel, {shape.B * shape.H * splits}, partials, a.cache.data, a.qkv.data,
-           a.positions, splits, a.cache.shape[1], shape);
-    launch(s.stream, merge_softmaxes_kernel, {shape.B * shape.H, D / kPack * kWarp}, a.y.data, partials, splits, D);
+    // A large batch takes turns in the scratch.
+    const int64_t at_once = s.scratch_memory.bytes() / (shape.H * splits * int64_t{sizeof(PartialSoftmax)});
+    for (int64_t first = 0; first < shape.B; first += at_once) {
+        const int64_t B = std::min(at_once, shape.B - first);
+        launch(s.stream, cached_attention_kernel, {B * shape.H * splits}, partials, a.cache.slice(first, B).data,
+               a.qkv.slice(first, B).data, a.positions + first, splits, a.cache.shape[1], shape);
+        launch(s.stream, merge_softmaxes_kernel, {B * shape.H, D / kPack * kWarp}, a.y.slice(first, B).data, partials,
+               splits, D);
+    }
 }
 
 }  // namespace llmc

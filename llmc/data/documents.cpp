@@ -69,8 +69,7 @@ void require_prose(const Input& input) {
         if (!is_table(file.path)) continue;
         fail(
             "{} '{}' holds records, and as plain text their keys, quotes and separators would count too; `gpt2tool "
-            "prepare '{}' -o data` makes shards of them (add --seq-len for chats and instructions, or --format text to "
-            "keep the markup)",
+            "prepare '{}' -o data` makes shards of them (add --format text to keep the markup)",
             input.flag, file.path, is_folder(input.pattern) ? input.pattern : file.path);
     }
 }

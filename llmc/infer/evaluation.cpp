@@ -13,9 +13,6 @@ namespace {
 constexpr int kEndings = 4, kRecordStart = 65535;
 constexpr int64_t kMostBytes = 256 * kMiB;
 
-// Few distinct shapes mean few plans for the matrix library.
-constexpr int64_t kLengthStep = 16;
-
 class RecordReader {
 public:
     RecordReader(const File& file, size_t word_bytes)

@@ -13,6 +13,9 @@ namespace llmc {
 // The loss at each position of a batch, whose shape may be any with no more tokens than the model was set up for.
 using BatchLosses = std::function<std::vector<float>(const Batch&)>;
 
+// Rows are padded to a multiple of this. Few distinct shapes mean few plans for the matrix library.
+constexpr int64_t kLengthStep = 16;
+
 struct Score {
     double loss = 0;  // the mean over the targets
     int64_t targets = 0;

@@ -53,25 +53,29 @@ int32_t draw_token(const std::vector<float>& logits, float coin, const SamplingR
     return drawn != weights.end() ? int32_t(drawn - weights.begin()) : likeliest;
 }
 
-Sampler::Sampler(NextLogits next_logits, const std::vector<int32_t>& prompt, int64_t window, const SamplingRule& rule,
-                 uint64_t seed)
-    : next_logits_(std::move(next_logits)),
-      window_(window),
+Sequence::Sequence(const std::vector<int32_t>& prompt, int64_t window, const SamplingRule& rule, uint64_t seed)
+    : window_(window),
       context_(prompt.end() - std::min(int64_t(prompt.size()), window), prompt.end()),
+      seen_(prompt.begin(), prompt.end()),
       rule_(rule),
       coins_(seed) {}
 
-int32_t Sampler::next() {
+int32_t Sequence::draw(std::vector<float> logits) {
+    const float penalty = rule_.repetition_penalty;
+    for (const int32_t id : seen_) logits[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+    const int32_t token = draw_token(logits, coins_.next(), rule_);
+    seen_.insert(token);
+    context_.push_back(token);
     // Positions are absolute, so dropping a token voids the cache. Dropping half at once keeps that rare.
-    if (int64_t(context_.size()) > window_) {
-        context_.erase(context_.begin(), context_.end() - (window_ + 1) / 2);
-        cached_ = false;
-    }
-    const std::vector<float> logits =
-        cached_ ? next_logits_({context_.back()}, int64_t(context_.size()) - 1) : next_logits_(context_, 0);
-    cached_ = true;
-    context_.push_back(draw_token(logits, coins_.next(), rule_));
-    return context_.back();
+    cached_ = int64_t(context_.size()) <= window_;
+    if (!cached_) context_.erase(context_.begin(), context_.end() - (window_ + 1) / 2);
+    return token;
+}
+
+int32_t Sampler::next() {
+    const std::vector<int32_t>& context = sequence_.context();
+    return sequence_.draw(sequence_.is_cached() ? next_logits_({context.back()}, int64_t(context.size()) - 1)
+                                                : next_logits_(context, 0));
 }
 
 std::string PrintableText::add(std::string_view bytes) {

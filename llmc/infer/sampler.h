@@ -2,6 +2,7 @@
 #pragma once
 #include <cstdint>
 #include <functional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,9 +23,10 @@ private:
 };
 
 struct SamplingRule {
-    float temperature = 1;  // 0 is greedy
-    int64_t top_k = 0;      // 0 is all
-    double top_p = 1;       // applied after top_k
+    float temperature = 1;         // 0 is greedy
+    int64_t top_k = 0;             // 0 is all
+    double top_p = 1;              // applied after top_k
+    float repetition_penalty = 1;  // applied first, by a Sequence
 };
 
 // The token in whose share of the probabilities the coin falls. Always a valid index, whatever the logits.
@@ -44,20 +46,37 @@ private:
 // With a past, there is one new token.
 using NextLogits = std::function<std::vector<float>(const std::vector<int32_t>& tokens, int64_t past)>;
 
-// Draws tokens one after another. The model sees `window` of them at most.
+// A prompt and the tokens drawn after it. The model sees `window` of them at most.
+class Sequence {
+public:
+    Sequence(const std::vector<int32_t>& prompt, int64_t window, const SamplingRule& rule, uint64_t seed);
+
+    const std::vector<int32_t>& context() const { return context_; }
+    bool is_cached() const { return cached_; }  // all of the context but its last token
+
+    // Takes the logits after the context.
+    int32_t draw(std::vector<float> logits);
+
+private:
+    int64_t window_;
+    std::vector<int32_t> context_;
+    std::set<int32_t> seen_;
+    bool cached_ = false;
+    SamplingRule rule_;
+    Coins coins_;
+};
+
+// Draws one sequence's tokens, one after another.
 class Sampler {
 public:
     Sampler(NextLogits next_logits, const std::vector<int32_t>& prompt, int64_t window, const SamplingRule& rule,
-            uint64_t seed);
+            uint64_t seed)
+        : next_logits_(std::move(next_logits)), sequence_(prompt, window, rule, seed) {}
     int32_t next();
 
 private:
     NextLogits next_logits_;
-    int64_t window_;
-    std::vector<int32_t> context_;
-    bool cached_ = false;  // all of the context but its last token
-    SamplingRule rule_;
-    Coins coins_;
+    Sequence sequence_;
 };
 
 constexpr uint64_t kSampleSeed = 1337;

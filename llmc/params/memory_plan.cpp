@@ -143,7 +143,7 @@ void MemoryBudget::require(const RunShape& shape) const {
     if (fits(shape)) return;
     std::string remedy;
     if (!shape.trains) {
-        remedy = "lower -t or, for eval, -b; or choose a smaller model";
+        remedy = "lower -t or, for eval and --prompts, -b; or choose a smaller model";
     } else if (const auto near = nearest_that_fits(shape)) {
         remedy =
             fmt::format("these flags fit, with the same tokens a step: -b {} -d {} -r {}{}", near->B,
