@@ -100,7 +100,8 @@ void print_settings(const RunConfig& run, const TrainingData& data, const std::s
     const Options& o = run.options;
     const RunShape& shape = run.shape;
     const auto row = [](const char* name, const std::string& value) { say("| {:<9} | {}\n", name, printable(value)); };
-    row("model", run.file ? run.file->path : fmt::format("drawn with seed {}", run.seed));
+    row("model",
+        run.file ? run.file->path : fmt::format("{}drawn with seed {}", run.start.base ? "adapters " : "", run.seed));
     if (run.start.base)
         row("base",
             fmt::format("{}, {} frozen parameters", run.start.base->weights.empty() ? "drawn" : run.start.base->path,

@@ -9,7 +9,7 @@ from harness import TINY, TINY_DATA, assert_close, on_gpu, outcome, refused, tra
 from ranks import train_on
 from test_llama import write_folder
 
-FLAGS = f"{TINY_DATA} -t 16 -d 96 -l 0.01 -m 1 -s 0 -f 0"
+FLAGS = f"{TINY_DATA} -t 16 -d 96 -l 0.01 -u 0 -q 1 -m 1 -s 0 -f 0"
 
 
 @pytest.fixture(params=["train_gpt2", "train_llama"])
