@@ -4,6 +4,7 @@
 # make run          train a small model on this checkout's own text, on the GPU if there is one
 # make starter      GPT-2's weights, its tokenizer and Tiny Shakespeare, where the trainer looks by default
 # make install      into PREFIX
+# make check        the quick tests, for use while working
 # make test         every test that this machine can run
 # make lint         the formatters and linters;  make format  rewrites the files
 #

@@ -10,15 +10,15 @@
 #
 # The checked and the first two emulated ones run under AddressSanitizer and UndefinedBehaviorSanitizer.
 
-HOST_SOURCES := $(filter-out llmc/cpu/% llmc/cuda/% llmc/model/% llmc/mpi/%,$(wildcard llmc/*/*.cpp))
-HOST_FOLDERS := $(sort $(patsubst %/,%,$(dir $(HOST_SOURCES))))
-# The slowest to compile, in that order. They start first, so that no core waits for one of them at the end.
-LARGE_FOLDERS := llmc/train llmc/cli llmc/tokenizer llmc/checkpoint llmc/ranks
-CPU_SOURCES := $(filter-out %/comm.cpp,$(wildcard llmc/cpu/*.cpp))
-CPU_KERNELS := build/unity/cpu_kernels.cpp
-NO_MPI := llmc/mpi/no_session.cpp
-CUDA_SOURCES := $(wildcard llmc/cuda/*.cu)
-EMULATOR_SOURCES := $(wildcard dev/test/emulator/*.cpp) llmc/cuda/attention_cudnn.cpp llmc/cuda/comm.cpp $(NO_MPI)
+# Folders that are joined by + compile as one unit, and so share their private names. The first has all the code that
+# reads JSON. They start in this order, slowest first, so that no core waits for one of them at the end.
+PLAIN_UNITS := llmc/checkpoint+hub+tokenizer llmc/train+cli llmc/ranks+jinja
+NUMERIC_UNITS := llmc/params+optim+data llmc/base+random+infer
+HOST_UNITS := $(PLAIN_UNITS) $(NUMERIC_UNITS)
+HOST_UNITS += $(filter-out $(subst +, llmc/,$(HOST_UNITS)) llmc/cpu llmc/cuda llmc/model,$(patsubst %/,%,$(sort $(dir $(wildcard llmc/*/*.cpp)))))
+NO_MPI := llmc/ranks/no_mpi.cpp
+ONE_RANK := llmc/cpu/no_comm.cpp $(NO_MPI)
+EMULATOR_SOURCES := $(wildcard dev/test/emulator/*.cpp) llmc/cuda/attention_cudnn.cpp llmc/cuda/comm.cpp
 
 OPENMP := $(if $(filter 1,$(NO_OMP)),-fopenmp-simd,-fopenmp)
 WARNINGS := -Wall -Wextra $(if $(filter 1,$(WERROR)),-Werror)
@@ -30,7 +30,9 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 RELEASE := -O$(FORCE_NVCC_O)
 # For code without numeric loops, where -O3 would only take longer to compile.
 PLAIN_RELEASE := -O$(FORCE_NVCC_O:3=2)
-CHECKED := -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS)
+# A program at a fixed address need not relocate the sanitizers' million pointers each time that a test starts it.
+CHECKED := -O1 -g1 -fno-pie -D_GLIBCXX_ASSERTIONS $(SANITIZERS)
+CHECKED_LINK := $(SANITIZERS) -no-pie $(if $(shell command -v ld.gold),-fuse-ld=gold)
 # Kernels reinterpret memory as CUDA's vector types, and run on stacks that the sanitizer did not make.
 EMULATED := -Idev/test/emulator/include -fno-strict-aliasing -Wno-unknown-pragmas --param asan-use-after-return=0
 
@@ -38,8 +40,8 @@ flags_host := $(RELEASE)
 flags_host-checked := $(CHECKED)
 flags_model-fp32 := $(RELEASE)
 flags_model-bf16 := $(RELEASE) -DLLMC_BF16
-flags_model-checked-fp32 := $(CHECKED) -O0
-flags_model-checked-bf16 := $(CHECKED) -O0 -DLLMC_BF16
+flags_model-checked-fp32 := $(CHECKED)
+flags_model-checked-bf16 := $(CHECKED) -DLLMC_BF16
 flags_cpu = $(RELEASE) $(BLAS_FLAGS)
 flags_cpu-checked = $(CHECKED) $(BLAS_FLAGS)
 flags_cpu-bf16 = $(flags_cpu) -DLLMC_BF16
@@ -53,26 +55,25 @@ flags_emulated-fast := -O3 -U_FORTIFY_SOURCE $(EMULATED) -DLLMC_BF16
 objects = $(patsubst %,build/$1/%.o,$2)
 unity = $(patsubst %,build/unity/%.cpp,$1)
 
-$(call objects,host,$(call unity,$(LARGE_FOLDERS))): private EXTRA_FLAGS := $(PLAIN_RELEASE)
+$(call objects,host,$(call unity,$(PLAIN_UNITS))): private EXTRA_FLAGS := $(PLAIN_RELEASE)
 build/host-checked/%.o: private EXTRA_FLAGS := -O0
-build/host-checked/%/random.cpp.o build/host-checked/%/base.cpp.o: private EXTRA_FLAGS :=
+$(call objects,host-checked,$(call unity,$(filter llmc/base%,$(HOST_UNITS)))): private EXTRA_FLAGS :=
 
+# Of the emulated products, only the accesses to their operands need checking.
+build/%/cublaslt.cpp.o: private EXTRA_FLAGS := -O2 -fno-sanitize=undefined
 # The emulator's scheduler is its hot spot. GCC must not keep values in registers across a switch of stacks.
 build/%/fibres.cpp.o: private EXTRA_FLAGS := -O2 -fno-ipa-ra -U_FORTIFY_SOURCE --param asan-instrument-reads=0 --param asan-instrument-writes=0 -fno-sanitize=undefined
 
-HOST_OBJECTS := $(call objects,host,$(call unity,$(LARGE_FOLDERS) $(filter-out $(LARGE_FOLDERS),$(HOST_FOLDERS))) llmc/cuda/telemetry.cpp)
-CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(call unity,$(HOST_FOLDERS)) llmc/cuda/telemetry.cpp)
-EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES))
+HOST_OBJECTS := $(call objects,host,$(call unity,$(HOST_UNITS)) llmc/cuda/telemetry.cpp)
+CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(call unity,$(HOST_UNITS)) llmc/cuda/telemetry.cpp)
+EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES)) $(call objects,host-checked,$(NO_MPI))
+kernels = $(call objects,$1,$(call unity,llmc/$(if $(filter cpu%,$1),cpu,cuda)))
 
-objects_cpu := build/cpu/comm.o build/host/mpi.o $(call objects,cpu,$(CPU_KERNELS)) $(HOST_OBJECTS)
-objects_cpu-checked := $(call objects,cpu-checked,$(CPU_KERNELS) llmc/no_comm.cpp $(NO_MPI)) $(CHECKED_HOST_OBJECTS)
-objects_cpu-bf16 := build/cpu/comm.o build/host/mpi.o $(call objects,cpu-bf16,$(CPU_KERNELS)) $(HOST_OBJECTS)
-objects_cpu-checked-bf16 := $(call objects,cpu-checked-bf16,$(CPU_KERNELS) llmc/no_comm.cpp $(NO_MPI)) $(CHECKED_HOST_OBJECTS)
-objects_cuda-bf16 := build/cuda-bf16/cudnn.o build/cuda-bf16/comm.o build/host/mpi.o $(call objects,cuda-bf16,$(CUDA_SOURCES)) $(HOST_OBJECTS)
-objects_cuda-fp32 := build/cuda-fp32/cudnn.o build/cuda-fp32/comm.o build/host/mpi.o $(call objects,cuda-fp32,$(CUDA_SOURCES)) $(HOST_OBJECTS)
-objects_emulated-bf16 := $(call objects,emulated-bf16,$(call unity,llmc/cuda)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
-objects_emulated-fp32 := $(call objects,emulated-fp32,$(call unity,llmc/cuda)) $(EMULATOR_OBJECTS) $(CHECKED_HOST_OBJECTS)
-objects_emulated-fast := $(call objects,emulated-fast,$(CUDA_SOURCES) $(EMULATOR_SOURCES)) $(HOST_OBJECTS)
+$(foreach b,cpu cpu-bf16,$(eval objects_$b := $(HOST_OBJECTS) $(call kernels,$b) build/cpu/comm.o build/host/mpi.o))
+$(foreach b,cpu-checked cpu-checked-bf16,$(eval objects_$b := $(CHECKED_HOST_OBJECTS) $(call kernels,$b) $(call objects,host-checked,$(ONE_RANK))))
+$(foreach b,cuda-bf16 cuda-fp32,$(eval objects_$b := build/$b/cudnn.o $(call kernels,$b) $(HOST_OBJECTS) build/$b/comm.o build/host/mpi.o))
+$(foreach b,emulated-bf16 emulated-fp32,$(eval objects_$b := $(call kernels,$b) $(CHECKED_HOST_OBJECTS) $(EMULATOR_OBJECTS)))
+objects_emulated-fast := $(call kernels,emulated-fast) $(HOST_OBJECTS) $(call objects,emulated-fast,$(EMULATOR_SOURCES) $(NO_MPI))
 
 # Stories and llmc/model know no back end, so builds share their objects.
 checked = $(if $(filter cpu-checked% emulated-bf16 emulated-fp32,$1),-checked)
@@ -85,27 +86,25 @@ $(foreach b,$(BUILDS),$(eval objects_$b += $(call objects,model$(call checked,$b
 found = $(shell sed -n 's/^$2=//p' build/$1.found)
 BLAS_FLAGS = $(call found,blas,FLAGS)
 libraries_cpu = $(call found,blas,LIBRARIES) $(call found,mpi,LIBRARIES)
-libraries_cpu-checked = $(call found,blas,LIBRARIES) $(SANITIZERS)
+libraries_cpu-checked = $(call found,blas,LIBRARIES) $(CHECKED_LINK)
 libraries_cpu-bf16 = $(libraries_cpu)
 libraries_cpu-checked-bf16 = $(libraries_cpu-checked)
 libraries_cuda-bf16 = $(call found,cuda-bf16,LIBRARIES) $(call found,mpi,LIBRARIES)
 libraries_cuda-fp32 = $(call found,cuda-fp32,LIBRARIES) $(call found,mpi,LIBRARIES)
-libraries_emulated-bf16 := $(SANITIZERS)
-libraries_emulated-fp32 := $(SANITIZERS)
+libraries_emulated-bf16 := $(CHECKED_LINK)
+libraries_emulated-fp32 := $(CHECKED_LINK)
 
 # Replaces the target only if its content changes, so that only a real change rebuilds anything.
 UPDATE_FROM = @mkdir -p $(@D) && new=$@.$$$$ && trap 'rm -f $$new' EXIT && { $1; } >$$new && { cmp -s $$new $@ || mv $$new $@; }
 
 build/unity/%.cpp: FORCE
 	$(call UPDATE_FROM,dev/make/unity.sh $*)
-$(CPU_KERNELS): FORCE
-	$(call UPDATE_FROM,dev/make/unity.sh llmc/cpu | grep -v /comm.cpp)
 build/compiler.found: FORCE
 	$(call UPDATE_FROM,dev/make/require.sh compiler && dev/make/require.sh common && $(CXX) --version && echo '$(COMMON_FLAGS) $(RELEASE) $(CXXFLAGS) $(LDFLAGS)')
 build/blas.found: build/compiler.found FORCE
 	$(call UPDATE_FROM,dev/make/require.sh blas && $(if $(filter 1,$(NO_OMP)),:,dev/make/find_onednn.sh))
 # MPI is optional, but the tests of several ranks need it.
-TESTS_RANKS := $(if $(filter 1,$(NO_USE_MPI)),,$(filter test test-programs lint format,$(MAKECMDGOALS)))
+TESTS_RANKS := $(if $(filter 1,$(NO_USE_MPI)),,$(filter check test test-programs lint format,$(MAKECMDGOALS)))
 build/mpi.found: build/compiler.found $(if $(TESTS_RANKS),build/openmpi.found) FORCE
 	$(call UPDATE_FROM,dev/make/find_mpi.sh)
 build/cuda-%.found: build/compiler.found FORCE
@@ -143,10 +142,10 @@ LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) 
 
 # nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend.
 define cuda_rules
-build/$1/llmc/cuda/%.cu.o: llmc/cuda/%.cu build/$1.found
+$(call kernels,$1): $(call unity,llmc/cuda) build/$1.found
 	$$(call SAY,compile)
 	$$Q$$(NVCC) -std=c++17 -I. $$(flags_$1) $$(call found,$1,NVCC_FLAGS) $(if $(filter 1,$(WERROR)),-Werror all-warnings) \
-	    $(addprefix -Xcompiler ,$(WARNINGS)) -MMD -MP -c $$< -o $$@
+	    $(addprefix -Xcompiler ,$(WARNINGS)) --threads 0 -MMD -MP -x cu -c $$< -o $$@
 build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
 	$$(call SAY,compile)
 	$$Q$$(CXX) -std=c++17 -I. $(PLAIN_RELEASE) $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@

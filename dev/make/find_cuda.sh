@@ -130,11 +130,11 @@ fi
 ranks=NCCL comm_source=llmc/cuda/comm.cpp
 # shellcheck disable=SC2086
 if [[ ${NO_MULTI_GPU:-} == 1 ]]; then
-    ranks="one only" comm_source=llmc/no_comm.cpp
+    ranks="one only" comm_source=llmc/cpu/no_comm.cpp
 elif links $'#include <nccl.h>\nint main() { ncclGetLastError(nullptr); }' $cuda_flags -lnccl $cuda_libraries; then
     cuda_libraries="-lnccl $cuda_libraries"
 else
-    ranks="one only (NCCL 2.13 or later does not link; install libnccl-dev)" comm_source=llmc/no_comm.cpp
+    ranks="one only (NCCL 2.13 or later does not link; install libnccl-dev)" comm_source=llmc/cpu/no_comm.cpp
 fi
 
 say "CUDA $version, ${1^^}, for sm_${arches// /, sm_}; attention: $attention; ranks: $ranks"

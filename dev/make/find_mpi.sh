@@ -27,9 +27,9 @@ find_mpi() {
 }
 
 if [[ ${NO_USE_MPI:-} != 1 ]] && find_mpi; then
-    printf '%s\n' SESSION_SOURCE=llmc/mpi/session.cpp COMM_SOURCE=llmc/cpu/comm.cpp \
+    printf '%s\n' SESSION_SOURCE=llmc/ranks/mpi.cpp COMM_SOURCE=llmc/cpu/comm.cpp \
         "SESSION_FLAGS=$flags" "COMM_FLAGS=$flags" "LIBRARIES=$libraries"
     exit
 fi
 [[ ${NO_USE_MPI:-} == 1 ]] || say "MPI does not link, so the CPU trainer runs as one rank only (libopenmpi-dev has it)"
-printf '%s\n' SESSION_SOURCE=llmc/mpi/no_session.cpp COMM_SOURCE=llmc/no_comm.cpp
+printf '%s\n' SESSION_SOURCE=llmc/ranks/no_mpi.cpp COMM_SOURCE=llmc/cpu/no_comm.cpp

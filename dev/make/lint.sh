@@ -31,6 +31,7 @@ printf '%s\n' "${units[@]}" | xargs -P "$(nproc)" -I{} bash -c '
     file=$1
     shift
     [[ $file == */llmc/cpu.cpp ]] || set -- "$@" -DLLMC_BF16
-    findings=$(clang-tidy-14 --quiet "$file" -- -x c++ -std=c++17 -I. -isystem dev/test/emulator/include "$@" 2>&1) ||
+    findings=$(clang-tidy-14 --quiet "$file" -- -x c++ -std=c++17 -I. -isystem dev/test/emulator/include \
+        -fdelayed-template-parsing -Wreserved-identifier "$@" 2>&1) ||
         { echo "$findings"; exit 1; }' tidy {} "$@"
 echo "clang-tidy: ${#sources[@]} files are clean"

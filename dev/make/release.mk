@@ -1,13 +1,14 @@
 # `make test-release` builds the last release from the git history, and compares today's build with it.
-.PHONY: test-release
+# RELEASE_COMMIT names another commit to compare with.
+.PHONY: release-programs test-release
 
-RELEASE_COMMIT := 9477b77
+RELEASE_COMMIT ?= bb004cf
 RELEASE_FOLDER := build/release-$(RELEASE_COMMIT)
 # Arguments for the release's own Makefile. Its results do not depend on optimisation, so only the kernels get any,
 # and the emulated build shares the host code of the CPU build and needs no sanitizer.
-RELEASE_SETTINGS := WERROR=0 flags_host=-O0 CHECKED='-O1 -U_FORTIFY_SOURCE' SANITIZERS= 'CHECKED_HOST_OBJECTS=$$(HOST_OBJECTS)'
+RELEASE_SETTINGS := WERROR=0 flags_host=-O0 PLAIN_RELEASE=-O0 CHECKED_LINK=-no-pie CHECKED='-O1 -U_FORTIFY_SOURCE' SANITIZERS= 'CHECKED_HOST_OBJECTS=$$(HOST_OBJECTS)'
 
-ifneq ($(filter test-release,$(MAKECMDGOALS)),)
+ifneq ($(filter release-programs test-release,$(MAKECMDGOALS)),)
 build/mpi.found: $(if $(filter 1,$(NO_USE_MPI)),,build/openmpi.found)
 endif
 
@@ -22,6 +23,8 @@ $(RELEASE_FOLDER)/built: | build/mpi.found build/blas.found
 	    for b in cpu emulated-bf16; do mv $(@D)/build/$$b/train_gpt2 $(@D)/$$b/; done
 	@touch $@
 
-# EXACT=1 is for a change that must move nothing: BF16 results, state files and memory plans must be the same too.
-test-release: $(RELEASE_FOLDER)/built build/cpu/train_gpt2 build/emulated-bf16/train_gpt2 .deps/test/installed
-	$(PYTEST) -n $(shell nproc) -m release dev/test/cli/test_release.py
+release-programs: $(RELEASE_FOLDER)/built
+
+# EXACT=1 is for a change that must move nothing: results and state files must be the same, and no memory plan larger.
+test-release: release-programs build/cpu/train_gpt2 build/emulated-bf16/train_gpt2 .deps/test/installed
+	RELEASE_FOLDER=$(RELEASE_FOLDER) $(PYTEST) $(IN_PARALLEL) -m release dev/test/cli/test_release.py

@@ -1,5 +1,5 @@
 # Tests and checks. docs/testing.md describes them.
-.PHONY: test test-programs test-gpu test-golden test-reference fuzz cross-check lint format
+.PHONY: check test test-programs test-gpu test-golden test-reference fuzz cross-check lint format
 
 OP_TESTS := $(call unity,dev/test/ops) dev/test/reference.cpp
 UNIT_TESTS := $(call unity,dev/test/unit)
@@ -73,12 +73,22 @@ build/faulty_io.so: dev/test/faulty_io.cpp
 TESTED_BUILDS := cpu cpu-bf16 cpu-checked emulated-bf16 emulated-fp32 $(if $(HAVE_NVCC),cuda-bf16 cuda-fp32)
 test-programs: build/cpu-checked-bf16/test_gpt2 build/emulated-bf16/profile_gpt2 build/cpu/bench_kernels $(foreach b,$(TESTED_BUILDS),build/$b/train_gpt2 build/$b/train_llama build/$b/test_gpt2) build/host-checked/unit_tests build/faulty_io.so build/encode
 
-PYTEST = env -u MAKEFLAGS -u MAKELEVEL .deps/test/bin/python -m pytest $(PYTEST_FLAGS)
+# Without bytecode, every start of gpt2tool or PyTorch would compile hundreds of modules again.
+unexport PYTHONDONTWRITEBYTECODE
+pytest = env -u MAKEFLAGS -u MAKELEVEL .deps/$1/bin/python -m pytest $(PYTEST_FLAGS)
+PYTEST = $(call pytest,test)
+# One more than the cores, since many tests wait for a disk, a launcher or a time-out.
+WORKERS ?= $(shell echo $$(($$(nproc) + 1)))
+IN_PARALLEL = -n $(WORKERS) --dist worksteal
+suite = '$(subst ','\'',$(PYTEST) $1)'
+
+check: $(foreach b,$(filter-out cuda%,$(TESTED_BUILDS)),build/$b/train_gpt2 build/$b/train_llama) build/cpu/test_gpt2 build/host-checked/unit_tests .deps/test/installed
+	$(PYTEST) $(IN_PARALLEL) -m 'quick and not gpu'
 
 test: test-programs .deps/test/installed
-	$(PYTEST) -n $(shell nproc) -m 'not gpu and not slow and not reference and not release and not kit'
-	$(PYTEST) -n $(shell nproc) dev/tools
-	$(if $(GPU),$(PYTEST) -m gpu,@echo "no GPU here: the tests of the real CUDA builds were skipped")
+	@dev/make/suites.sh $(call suite,$(IN_PARALLEL) -m "not (gpu or slow or reference or release or kit)") \
+	    $(call suite,$(IN_PARALLEL) dev/tools) $(if $(GPU),$(call suite,-m gpu))
+	@$(if $(GPU),:,echo "no GPU here: the tests of the real CUDA builds were skipped")
 
 test-gpu: test-programs .deps/test/installed
 	$(PYTEST) -m gpu
@@ -88,12 +98,11 @@ test-golden: build/cpu/train_gpt2 build/cpu-bf16/train_gpt2 .deps/test/installed
 
 # Against transformers. REFERENCE=tiny takes a random model only, and downloads none.
 test-reference: $(foreach b,cpu emulated-fp32,build/$b/train_gpt2 build/$b/train_llama) build/cpu-bf16/train_llama build/encode .deps/reference/installed
-	.deps/reference/bin/python -m pytest -m reference dev/test/cli/test_reference.py $(if $(filter tiny,$(REFERENCE)),-k tiny)
-	.deps/reference/bin/python -m pytest -m reference dev/test/cli/test_reference_*.py
-	$(if $(filter tiny,$(REFERENCE)),,.deps/reference/bin/python -m pytest -m reference dev/tools)
+	$(call pytest,reference) -m 'reference$(if $(filter tiny,$(REFERENCE)), and not openai)' dev/test/cli/test_reference*.py
+	$(if $(filter tiny,$(REFERENCE)),,$(call pytest,reference) -m reference dev/tools)
 
 FUZZ_SECONDS ?= 120
-FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(HOST_SOURCES) $(wildcard llmc/model/*.cpp) $(CPU_SOURCES) llmc/no_comm.cpp $(NO_MPI))
+FUZZ_OBJECTS := $(call objects,fuzz,dev/test/fuzz.cpp $(call unity,$(HOST_UNITS) llmc/model llmc/cpu) $(ONE_RANK))
 build/fuzz/%.o: % build/blas.found build/fuzzer.found
 	$(call SAY,compile)
 	$Qclang++ -std=c++17 -I. -O1 -g1 -D_GLIBCXX_ASSERTIONS $(SANITIZERS) $(BLAS_FLAGS) -fsanitize=fuzzer-no-link -MMD -MP -c $< -o $@
@@ -105,14 +114,20 @@ fuzz: build/fuzz/fuzz
 	    build/fuzz/corpus $(wildcard dev/test/fixtures/*/)
 
 # The portable code, for aarch64. The back end's one file that needs the BLAS is left out.
-# It is compiled as C++20, where fmt checks every format string against its arguments.
-CROSS_OBJECTS := $(call objects,aarch64,train_gpt2.cu train_llama.cu $(call unity,$(HOST_FOLDERS) llmc/model) $(filter-out %/ops.cpp,$(CPU_SOURCES)))
-build/aarch64/%.o: % build/compiler.found build/cross.found
+# It is read as C++20, where fmt checks every format string against its arguments. Only numeric code is worth translating.
+CROSS_SOURCES := $(call unity,$(HOST_UNITS) llmc/model) train_gpt2.cu train_llama.cu
+CROSS_COMPILE = aarch64-linux-gnu-g++ $(COMMON_FLAGS) -std=c++20 -MMD -MP -MT $@ -MF $@.d -x c++ $<
+build/unity/cross.cpp: $(call unity,llmc/cpu llmc/random)
+	$(call UPDATE_FROM,cat $^ | grep -v /ops.cpp)
+build/aarch64/numeric.o: build/unity/cross.cpp build/compiler.found build/cross.found
 	$(call SAY,compile)
-	$Qaarch64-linux-gnu-g++ $(COMMON_FLAGS) -std=c++20 $(if $(filter %/random.cpp llmc/cpu/%,$<),-O3,-O0) -MMD -MP -x c++ -c $< -o $@
-cross-check: $(CROSS_OBJECTS)
+	$Q$(CROSS_COMPILE) -O3 -c -o $@
+build/aarch64/%.read: % build/compiler.found build/cross.found
+	$(call SAY,check)
+	$Q$(CROSS_COMPILE) -fsyntax-only && touch $@
+cross-check: build/aarch64/numeric.o $(CROSS_SOURCES:%=build/aarch64/%.read)
 
-LINTED_FOLDERS := $(HOST_FOLDERS) llmc/model llmc/cpu llmc/cuda dev/test/ops dev/test/unit
+LINTED_FOLDERS := $(HOST_UNITS) dev/test/ops+unit llmc/cuda llmc/cpu llmc/model dev/test/emulator
 lint format: $(call unity,$(LINTED_FOLDERS)) build/blas.found build/openmpi.found build/mpi.found .deps/test/installed
 	@dev/make/require.sh linters && dev/make/require.sh gtest
 	FOLDERS='$(LINTED_FOLDERS)' dev/make/lint.sh $@ $(BLAS_FLAGS) $(call found,mpi,COMM_FLAGS)

@@ -5,7 +5,7 @@
 #include <future>
 #include <utility>
 
-#include "llmc/mpi/library.h"
+#include "llmc/ranks/mpi_library.h"
 
 namespace llmc {
 namespace {

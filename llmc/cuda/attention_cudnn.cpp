@@ -1,5 +1,7 @@
 #include "llmc/cuda/attention_cudnn.h"
 
+// No graph is ever saved, and the frontend's code for that is the larger part of its compile time.
+#define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// The MPI calls that start a job. llmc/mpi has two implementations: with the library, and a stand-in without it.
+// The MPI calls that start a job. mpi.cpp makes them, and no_mpi.cpp stands in where the library is missing.
 #pragma once
 #include <string>
 

@@ -2,6 +2,23 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "ranks")
 
+# `make check` runs these files, and the tests that are marked quick.
+QUICK = {"architecture", "data", "eval", "flags", "fp8_and_muon", "generate", "inspect"}
+QUICK |= {"llama", "lora", "models", "resume", "sampling", "training"}
+# These start first, so that no core waits for one of them at the end.
+LONGEST = ["programs", "changing_the_model", "golden", "crashes"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def topic(item):
+        return item.path.stem.removeprefix("test_")
+
+    items.sort(key=lambda item: topic(item) not in LONGEST)
+    for item in items:
+        if topic(item) in QUICK:
+            item.add_marker("quick")
+
 
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):

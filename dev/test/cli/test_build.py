@@ -67,13 +67,16 @@ def test_onednn_is_optional_unless_its_folder_is_named():
 
 @needs_nvcc
 def test_architectures_follow_the_flag_then_the_gpu_then_a_default():
+    def probe(precision="bf16", **variables):
+        return run("dev/make/find_cuda.sh", precision, USE_CUDNN="0", NO_MULTI_GPU="1", **variables)
+
     fake("nvidia-smi", "echo 'NVIDIA-SMI has failed'; exit 9")
-    assert "BF16, for sm_80, sm_89, sm_90" in run("dev/make/find_cuda.sh", "bf16")
-    assert "FP32, for sm_75, sm_80" in run("dev/make/find_cuda.sh", "fp32")
+    assert "BF16, for sm_80, sm_89, sm_90" in probe()
+    assert "FP32, for sm_75, sm_80" in probe("fp32")
     fake("nvidia-smi", "echo 8.6; echo 8.6")
-    assert "for sm_86;" in run("dev/make/find_cuda.sh", "bf16")
-    assert "code=sm_89" in run("dev/make/find_cuda.sh", "bf16", GPU_COMPUTE_CAPABILITY="89")
-    assert "'8.9'" in run("dev/make/find_cuda.sh", "bf16", GPU_COMPUTE_CAPABILITY="8.9", status=1)
+    assert "for sm_86;" in probe()
+    assert "code=sm_89" in probe(GPU_COMPUTE_CAPABILITY="89")
+    assert "'8.9'" in probe(GPU_COMPUTE_CAPABILITY="8.9", status=1)
 
 
 @needs_nvcc
@@ -89,7 +92,7 @@ def test_mpi_counts_only_if_it_links():
     assert "-lmpi" in run("dev/make/find_mpi.sh")
     assert "MPI does not link" in run("dev/make/find_mpi.sh", CXX=compiler_without("lmpi"))
     assert "MPI does not link" in run("dev/make/find_mpi.sh", OPENMPI_DIR="/nowhere")
-    assert "no_session.cpp" in run("dev/make/find_mpi.sh", NO_USE_MPI="1")
+    assert "no_mpi.cpp" in run("dev/make/find_mpi.sh", NO_USE_MPI="1")
 
 
 @needs_nvcc

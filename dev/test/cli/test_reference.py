@@ -36,7 +36,7 @@ def make_tiny():
     return "tiny"
 
 
-@pytest.fixture(params=["tiny", "gpt2"])
+@pytest.fixture(params=["tiny", pytest.param("gpt2", marks=pytest.mark.openai)])
 def peer(request):
     source = make_tiny() if request.param == "tiny" else GPT2
     gpt2tool(f"import {source} -o model.bin")
@@ -106,6 +106,7 @@ def test_ten_steps_and_the_exported_result(peer):
     assert_close([loss_of(load("exported")[0]).item()], run.val_losses[-1:], 1e-4)
 
 
+@pytest.mark.openai
 def test_llmcs_published_losses():
     gpt2tool(f"import {GPT2} -o model.bin")
     run = train(f"{OVERFIT} -j {shared_file('data/tiny_shakespeare_val.bin')}", "cpu")
@@ -114,6 +115,7 @@ def test_llmcs_published_losses():
 
 
 @pytest.mark.parametrize("file", ["gpt2_tokenizer.bin", "tokenizer.json"])
+@pytest.mark.openai
 def test_the_encoder_with_gpt2s_vocabulary(file):
     gpt2tool(f"import {GPT2} -o model.bin")
     tokenizer = load(GPT2)[1]

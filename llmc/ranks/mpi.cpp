@@ -1,5 +1,5 @@
-#include "llmc/mpi/library.h"
 #include "llmc/ranks/mpi.h"
+#include "llmc/ranks/mpi_library.h"
 
 namespace llmc::mpi {
 

@@ -1,4 +1,4 @@
-// Takes the place of session.cpp in a build without MPI.
+// Takes the place of mpi.cpp in a build without MPI.
 #include "llmc/base/error.h"
 #include "llmc/ranks/mpi.h"
 
