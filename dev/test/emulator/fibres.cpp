@@ -25,11 +25,52 @@ constexpr unsigned kMostBlocksWithAtomics = 64 * kMultiprocessors;
 constexpr size_t kStackBytes = size_t{128} * 1024;
 
 enum class Stop { Running, WarpBarrier, BlockBarrier, Done };
+
+// swapcontext makes a system call at every switch, and there are millions.
+#define SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "undefined")))
+
+[[noreturn]] void fibre_main();
+
+char* new_stack() {
+    return static_cast<char*>(mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+}
+
+#ifdef __x86_64__
+struct Registers {
+    void *next = nullptr, *stack = nullptr, *frame = nullptr;
+};
+
+// The lanes of a warp stop in the same chain of calls. A plain jump between them leaves the processor's predictions of
+// the returns intact, which makes it several times as quick as the built-ins below.
+SWITCHES_STACKS void switch_stacks(Registers& from, Registers& to) {
+    if (!to.next) to = {reinterpret_cast<void*>(fibre_main), new_stack() + kStackBytes - sizeof(void*)};
+    Registers *saved = &from, *restored = &to;
+    asm volatile(
+        "lea 1f(%%rip), %%rax; mov %%rax, (%0); mov %%rsp, 8(%0); mov %%rbp, 16(%0);"
+        "mov 8(%1), %%rsp; mov 16(%1), %%rbp; jmp *(%1); 1:"
+        : "+D"(saved), "+S"(restored)
+        :
+        : "rax", "rbx", "r12", "r13", "r14", "r15", "memory");  // the caller saves the others
+}
+#else
 using Registers = std::array<void*, 5>;
+
+SWITCHES_STACKS void jump_to(Registers& to) {
+    if (to[0]) __builtin_longjmp(to.data(), 1);
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {new_stack(), 0, kStackBytes};
+    makecontext(&context, fibre_main, 0);
+    setcontext(&context);
+}
+
+SWITCHES_STACKS void switch_stacks(Registers& from, Registers& to) {
+    if (__builtin_setjmp(from.data()) == 0) jump_to(to);
+}
+#endif
 
 struct Fibre {
     Registers registers{};
-    bool started = false;
     Stop stop = Stop::Done;
     unsigned shuffles = 0;
     uint64_t offered[2] = {};  // two, since a lane may offer again before its neighbour has read
@@ -38,45 +79,27 @@ struct Fibre {
 std::array<Fibre, kMostThreads> fibres;
 Registers scheduler;
 const std::function<void()>* kernel_thread = nullptr;
+int lane_step = 1, end_of_warp = 0;
 
-// swapcontext makes a system call at every switch, and there are millions. The built-ins make none.
-#define SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "undefined")))
-
-SWITCHES_STACKS void jump_to(Registers& to) { __builtin_longjmp(to.data(), 1); }
-
-SWITCHES_STACKS void switch_stacks(Registers& from, Registers& to) {
-    if (__builtin_setjmp(from.data()) == 0) jump_to(to);
+// Goes on in the warp's first thread from this one that has not ended, or else in the scheduler.
+void hand_over(Registers& from, int thread) {
+    while (thread != end_of_warp && fibres[thread].stop == Stop::Done) thread += lane_step;
+    if (thread != end_of_warp) threadIdx.x = thread;
+    switch_stacks(from, thread == end_of_warp ? scheduler : fibres[thread].registers);
 }
 
 void pause(Stop stop) {
     Fibre& self = fibres[threadIdx.x];
     self.stop = stop;
-    switch_stacks(self.registers, scheduler);
+    hand_over(self.registers, int(threadIdx.x) + lane_step);
 }
 
 // A fibre lives for ever, and runs the thread with its index in every block.
-[[noreturn]] void fibre_main() {
+void fibre_main() {
     for (;;) {
         (*kernel_thread)();
         pause(Stop::Done);
     }
-}
-
-SWITCHES_STACKS void start_fibre() {
-    static ucontext_t context;
-    getcontext(&context);
-    context.uc_stack = {mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0,
-                        kStackBytes};
-    makecontext(&context, fibre_main, 0);
-    if (__builtin_setjmp(scheduler.data()) == 0) setcontext(&context);
-}
-
-void resume(int thread) {
-    Fibre& fibre = fibres[thread];
-    threadIdx.x = thread;
-    if (fibre.started) return switch_stacks(scheduler, fibre.registers);
-    fibre.started = true;
-    start_fibre();
 }
 
 // Returns where the warp's lanes that have not ended now stand.
@@ -85,14 +108,15 @@ Stop run_warp(int warp, bool backwards) {
     const auto count = [&](Stop stop) {
         return std::count_if(lanes, lanes + kWarp, [&](const Fibre& lane) { return lane.stop == stop; });
     };
+    const int first = warp * kWarp + (backwards ? kWarp - 1 : 0);
+    lane_step = backwards ? -1 : 1;
+    end_of_warp = first + kWarp * lane_step;
     for (;;) {
-        for (int i = 0; i < kWarp; i++) {
-            const int lane = backwards ? kWarp - 1 - i : i;
-            if (lanes[lane].stop != Stop::Done) resume(warp * kWarp + lane);
-        }
+        hand_over(scheduler, first);
+        if (count(Stop::WarpBarrier) == kWarp) continue;
         if (count(Stop::Done) == kWarp) return Stop::Done;
         if (count(Stop::BlockBarrier) == kWarp) return Stop::BlockBarrier;
-        if (count(Stop::WarpBarrier) != kWarp) misuse("only some lanes of a warp reached a shuffle or a barrier");
+        misuse("only some lanes of a warp reached a shuffle or a barrier");
     }
 }
 
