@@ -23,6 +23,11 @@ def run(command, status=0):
     return Output(done.stdout, done.stderr)
 
 
+def make(targets):
+    """Optimised and sanitized, the patched code would take several times as long to compile as to test."""
+    run(f"make {targets} EXTRA_FLAGS='-O0 -fno-sanitize=all'")
+
+
 def apply(patch):
     subprocess.run(["git", "apply", "--recount", "--unidiff-zero"], input=patch, text=True, check=True)
 
@@ -40,7 +45,7 @@ def _copy_of_the_checkout(_in_an_empty_folder):
 
 def test_another_activation():
     apply(ACTIVATION)
-    run("make build/cpu/test_gpt2 build/emulated-fp32/test_gpt2")
+    make("build/cpu/test_gpt2 build/emulated-fp32/test_gpt2")
     run(f"build/cpu/test_gpt2 {CHECK}")
     # The check asks for GELU inside the library's products, which must now be refused.
     assert "is not cuBLASLt's GELU" in run(f"build/emulated-fp32/test_gpt2 {CHECK}").err
@@ -48,18 +53,18 @@ def test_another_activation():
 
 def test_an_activation_without_a_name_or_without_its_derivative_is_refused():
     apply(ACTIVATION[: ACTIVATION.rindex("@@ -")])
-    run("make train_gpt2")
+    make("train_gpt2")
     assert "name the change in kVariant" in run(f"./train_gpt2 {RUN}", status=1).err
     story = Path("train_gpt2.cu")
     story.write_text(story.read_text().replace('kVariant = ""', 'kVariant = "silu"'))
-    run("make train_gpt2")
+    make("train_gpt2")
     assert "change both in llmc/formulas.h" in run(f"./train_gpt2 {RUN}", status=1).err
 
 
 def test_a_new_tensor_in_each_block():
     assert "llmc/" not in NEW_TENSOR
     apply(NEW_TENSOR)
-    run("make train_gpt2 test_gpt2")
+    make("train_gpt2 test_gpt2")
     run(f"./test_gpt2 {CHECK}")
 
     whole = run(f"./train_gpt2 {RUN} -r 0 -o whole")

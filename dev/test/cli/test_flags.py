@@ -32,8 +32,8 @@ def test_long_names_and_the_last_repeat():
 
 
 def test_whole_numbers_may_have_an_exponent():
-    run = train(f"{QUICK} -e gpt2:l1,c8,h1,t2,v257 -b 1 -t 1 -v 0 -x 1e4", "cpu", env={"OMP_NUM_THREADS": "1"})
-    assert "step 10000/10000" in run.out
+    run = train(f"{QUICK} -e gpt2:l1,c8,h1,t2,v257 -b 1 -t 1 -v 0 -x 1e3", "cpu", env={"OMP_NUM_THREADS": "1"})
+    assert "step 1000/1000" in run.out
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ def shakespeare():
     return f"-i {shared_file('data/tiny_shakespeare_train.bin')} -j {shared_file('data/tiny_shakespeare_val.bin')}"
 
 
-@pytest.mark.parametrize("build", ["cpu", "cpu-checked", "emulated-fp32", on_gpu("cuda-fp32")])
+@pytest.mark.parametrize(
+    "build", [pytest.param("cpu", marks=pytest.mark.quick), "cpu-checked", "emulated-fp32", on_gpu("cuda-fp32")]
+)
 def test_tiny_in_fp32(build):
     assert_fp32_run(train(f"{GOLDEN} -o run", build), EXPECTED, 1e-4)
 

@@ -19,13 +19,16 @@ def run_tests(program, *arguments, env=None, under=()):
     return done.stderr
 
 
-@pytest.mark.parametrize("tests", ["ModelTest.*", "-ModelTest.*"], ids=["model", "ops"])
+INIT = "ModelTest.Init*"
+
+
+@pytest.mark.parametrize("tests", [f"ModelTest.*-{INIT}", "-ModelTest.*"], ids=["model", "ops"])
 @pytest.mark.parametrize(
     "build",
     [
         "emulated-bf16",
         "emulated-fp32",
-        "cpu",
+        pytest.param("cpu", marks=pytest.mark.quick),
         "cpu-checked",
         "cpu-bf16",
         "cpu-checked-bf16",
@@ -37,11 +40,17 @@ def test_back_end(build, tests):
     run_tests(f"{build}/test_gpt2", f"--gtest_filter={tests}")
 
 
+# The host draws the weights, and a back end only copies bytes. So each precision and each back end needs one turn.
+@pytest.mark.parametrize("build", ["cpu", "emulated-bf16", on_gpu("cuda-bf16"), on_gpu("cuda-fp32")])
+def test_init(build):
+    run_tests(f"{build}/test_gpt2", f"--gtest_filter={INIT}")
+
+
 @pytest.mark.parametrize(
     ("build", "cpu"), [("cpu", WITHOUT_AVX512), ("cpu-bf16", WITHOUT_BF16), ("cpu-checked-bf16", WITHOUT_AVX512)]
 )
 def test_cpu_back_end_on_an_older_cpu(build, cpu):
-    run_tests(f"{build}/test_gpt2", env=cpu)
+    run_tests(f"{build}/test_gpt2", f"--gtest_filter=-{INIT}", env=cpu)
 
 
 def test_the_profiling_program_takes_two_steps():
@@ -59,6 +68,7 @@ def test_the_kernel_benchmark_lists_every_op():
     assert sum(shares) == pytest.approx(100, abs=1)
 
 
+@pytest.mark.quick
 def test_host_code():
     run_tests("host-checked/unit_tests")
 

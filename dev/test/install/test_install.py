@@ -1,5 +1,6 @@
 """The trainer and gpt2tool, installed from the latest commit as users install them, at work outside the checkout."""
 
+import filecmp
 import os
 import re
 import shlex
@@ -35,6 +36,16 @@ def pip_install(requirement, folder):
     run(f"{installer} {quoted(requirement)}", folder)
 
 
+def lend_objects(clone):
+    """Gives the clone this checkout's objects. Make compiles again whatever reads a file that differs or is missing."""
+    for name in run("git ls-files -z", clone).split("\0")[:-1]:
+        if (ROOT / name).exists() and filecmp.cmp(ROOT / name, clone / name, shallow=False):
+            shutil.copystat(ROOT / name, clone / name)
+    kept = ["*.found", "unity", "host", "cpu", "cpu-bf16", "model-fp32", "model-bf16"]
+    if paths := [path.relative_to(ROOT) for pattern in kept for path in ROOT.glob(f"build/{pattern}")]:
+        subprocess.run(["cp", "-a", "--parents", *paths, clone], cwd=ROOT, check=True)
+
+
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """A folder with the trainer under prefix/ and gpt2tool's wheel. The clone that made them is gone."""
@@ -42,6 +53,7 @@ def installed(tmp_path_factory):
         pytest.skip("needs a git checkout")
     folder = tmp_path_factory.mktemp("installed")
     run(f"git clone -q {ROOT.as_uri()} clone", folder)
+    lend_objects(folder / "clone")
     # NVCC= makes this a machine without CUDA, since a CUDA build takes minutes and could not run here.
     run(f"make install NVCC= PREFIX={quoted(folder / 'prefix')}", folder / "clone")
     run(f"{quoted(sys.executable)} -m pip wheel -q --no-deps -w wheel clone/dev/tools", folder)
