@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "ranks")
 
-# `make check` runs these files, and the tests that are marked quick.
+# `make check` runs these files without their cases for the emulator, and the tests that are marked quick.
 QUICK = {"architecture", "data", "eval", "flags", "fp8_and_muon", "generate", "inspect"}
 QUICK |= {"llama", "lora", "models", "resume", "sampling", "training"}
 # These start first, so that no core waits for one of them at the end.
@@ -16,7 +16,7 @@ def pytest_collection_modifyitems(items):
 
     items.sort(key=lambda item: topic(item) not in LONGEST)
     for item in items:
-        if topic(item) in QUICK:
+        if topic(item) in QUICK and "emulated" not in item.name:
             item.add_marker("quick")
 
 
