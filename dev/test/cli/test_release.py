@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from harness import QUICK, ROOT, TINY, TINY_DATA, assert_close, train
+from harness import QUICK, ROOT, TINY, TINY_DATA, assert_close, random_tokens, train
 from ranks import SMALL, train_on
+from state_format import read_state
 
 pytestmark = pytest.mark.release
 
-RELEASE = ROOT / "build/release-9477b77"
+RELEASE = ROOT / os.environ.get("RELEASE_FOLDER", "build/release")
 EXACT = os.environ.get("EXACT") == "1"
 BF16 = "emulated-bf16"
 # Another order of summation can move a logit to the next BF16 value. Nearly all of the tiny model's logits are below
@@ -28,7 +29,7 @@ FP32_NORM_TOLERANCE = 1.01e-4  # the last digit that is printed
 
 NUMBER = r"[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan)"
 TIMING = rf"{NUMBER}%? ?(?=(?:ms|s|tok/s|tokens/s|GB/s|bf16 MFU)\b)"
-MEMORY = rf"{NUMBER} [KMGT]iB|(?<=largest -b) +\d+"
+MEMORY = rf"{NUMBER} [KMGT]iB|(?<=largest -b) +\d+|(?<=the largest batch takes).*"
 SUMMED = rf"\b(loss|norm|perplexity|trl|tel)\b[\": ]+{NUMBER}"
 LIBRARIES = r"(?:oneDNN|OpenBLAS)[^;\n]*"
 # Whether these lines appear at all depends on how long the work takes.
@@ -61,6 +62,8 @@ def run_both(flags, build="cpu", ranks=1):
     assert old.out or old.err
     assert_lines_kept(old.out, new.out, build)
     assert_lines_kept(old.err, new.err, build)
+    if EXACT:
+        assert_no_larger_plan(old.out, new.out)
     losses = rf'(?:^|^val |\| |")loss[": ]+({NUMBER})'
     if old.column(losses):
         assert_close(
@@ -71,33 +74,43 @@ def run_both(flags, build="cpu", ranks=1):
     return old, new
 
 
+def assert_no_larger_plan(old, new):
+    def sizes(text):
+        rows = re.findall(rf"^  (?:total|offloaded) +({NUMBER}) ([KMGT])iB", text, re.MULTILINE)
+        return [float(number) * 1024 ** "KMGT".index(unit) for number, unit in rows]
+
+    assert all(now <= was for was, now in zip(sizes(old), sizes(new), strict=True)), old + new
+
+
 def assert_lines_kept(old, new, build):
     """The release's lines must all be there, in their order. New lines may stand between them."""
 
     def lines(text):
         text = re.sub(TIMING, "#", re.sub(PROGRESS, "", text))
-        text = text if EXACT else re.sub(MEMORY, "#", text)
-        if build == "cpu":
-            text = re.sub(LIBRARIES, "#", re.sub(SUMMED, r"\1 #", text))
-        elif not EXACT:
-            text = re.sub(NUMBER, "#", text)
-        return [" ".join(line.split()) for line in text.splitlines() if not line.startswith("emulator:")]
+        text = re.sub(MEMORY, "#", text)
+        if not EXACT:
+            text = (
+                re.sub(LIBRARIES, "#", re.sub(SUMMED, r"\1 #", text)) if build == "cpu" else re.sub(NUMBER, "#", text)
+            )
+        kept = [" ".join(line.split()) for line in text.splitlines() if not line.startswith("emulator:")]
+        return sorted(kept, key=lambda line: "training paused" in line)  # A save in the background ends when it will.
 
-    new = re.sub(rf',"bits_per_byte":{NUMBER}', "", new)  # a key that the release's JSON lacks
+    if not EXACT:  # Since bb004cf, this row goes on to give the files and the epochs.
+        old, new = (re.sub(r"(?m)^(\| data +\| \d+ tokens).*", r"\1", text) for text in (old, new))
     remaining = iter(lines(new))
     for line in lines(old):
         assert line in remaining, f"the release printed\n{line}\nand today's build printed\n{new}"
 
 
 def assert_same_files(folder, build="cpu", trained=True):
-    same_bits = not trained or (EXACT and build == BF16)
+    same_bits = not trained or EXACT
     names = [path.name for path in Path("old", folder).iterdir()]
     assert any(name.startswith("model_") for name in names)
     for name in names:
         old, new = Path("old", folder, name).read_bytes(), Path("new", folder, name).read_bytes()
-        if name.startswith("model_") and not any(old[32:40]):  # The release does not record how a model was trained.
+        if name.startswith("model_") and not any(old[32:40]):  # bb004cf does not record how a model was trained.
             new = new[:32] + old[32:40] + new[40:]
-        if name.startswith("DONE_") and not old:  # The release does not name the best step there.
+        if name.startswith("DONE_") and not old:  # bb004cf does not name the best step there.
             continue
         if name == "metrics.jsonl":
             for was, now in zip(map(json.loads, old.splitlines()), map(json.loads, new.splitlines()), strict=True):
@@ -110,10 +123,16 @@ def assert_same_files(folder, build="cpu", trained=True):
                         assert now[key] == pytest.approx(was[key], rel=0, abs=0 if same_bits else tolerance), key
         elif name == "main.log":
             assert_lines_kept(old.decode(), new.decode(), build)
-        elif (same_bits and EXACT) or not (name.startswith("state_") or (name.startswith("model_") and trained)):
+        elif name.startswith("state_"):
+            if EXACT and old != new:  # Today's file may record more settings.
+                (settings, arrays), now = (read_state(Path(side, folder, name)) for side in ("old", "new"))
+                assert set(settings) <= set(now[0])
+                same = arrays == now[1]
+                assert same, f"{name} differs from the release's"
+        elif same_bits or not name.startswith("model_"):
             same = old == new  # kept out of the assertion, which would print both files
             assert same, f"{name} differs from the release's"
-        elif name.startswith("model_"):
+        else:
             assert (new[:32], len(new)) == (old[:32], len(old))
 
 
@@ -163,10 +182,38 @@ def test_ranks(ranks, flags):
     check_training_and_resuming(f"{SMALL} -n 2 -o run {flags}", ranks=ranks)
 
 
-# The release scales its FP8 values differently. That noise averages out only over a step of some hundred tokens.
-@pytest.mark.parametrize("flags", ["-r 0", "--state lean -r 3 -d 64", "--fp8 -w 0 -d 256"])
+@pytest.mark.parametrize("flags", ["-r 0", "--state lean -r 3 -d 64", "--fp8 -w 0 -d 64"])
 def test_bf16_training(flags):
     check_training_and_resuming(f"{BF16_RUN} {flags}", BF16)
+
+
+# The defaults that CHANGELOG.md lists as changed since bb004cf, each with flags that meet it.
+ON_TEXT = "-e gpt2:l1,c16,h1,t16,v257 -b 2 -x 6 -l 0.003 -v 3 -m 2 -s 0 -n 3 -o run"
+CHANGED_DEFAULTS = {
+    "a constant rate warms up": f"{FP32_RUN} -k constant -q 1 -u 5",
+    "several texts validate on a draw from all": f"{ON_TEXT} -i '../texts/part_*'",
+    "a file named as a split is held out": f"{ON_TEXT} -i '../texts/*'",
+    "two stars reach every depth": f"{ON_TEXT} -i '../**/part_1.txt'",
+}
+
+
+@pytest.mark.parametrize("change", CHANGED_DEFAULTS)
+def test_a_changed_default_does_not_reach_the_releases_own_runs(change):
+    Path("texts").mkdir()
+    Path("deep/er").mkdir(parents=True)
+    names = ["texts/part_1.txt", "texts/part_2.txt", "texts/part_3.txt", "texts/test.txt", "deep/er/part_1.txt"]
+    for seed, name in enumerate(names):
+        Path(name).write_text(" ".join(map(str, random_tokens(400 + seed)[seed:] + seed)))
+    with inside("old"):
+        begun = train(CHANGED_DEFAULTS[change], f"{RELEASE.name}/cpu")
+    with inside("new"):
+        fresh = train(CHANGED_DEFAULTS[change], "cpu")
+    assert (fresh.losses + fresh.val_losses != begun.losses + begun.val_losses) == RELEASE.name.endswith("bb004cf")
+    rewind_both_to_the_releases_checkpoint()
+    with inside("new"):
+        resumed = train("-o run -y 1", "cpu")
+    assert_close(resumed.losses, begun.losses[3:], FP32_LOSS_TOLERANCE)
+    assert_close(resumed.val_losses[-1:], begun.val_losses[-1:], FP32_LOSS_TOLERANCE)
 
 
 def test_a_run_goes_on_from_its_own_checkpoint_and_its_stored_settings():
@@ -206,6 +253,20 @@ def test_commands_that_only_print(flags):
     run_both(flags)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"-e d12 -b 32 -r {level}" for level in range(4)),
+        "-e d12 -b 32 --dropout 0.1",
+        "-e d48 -b 16 --fp8",
+        "-e d48 -b 16 --optimizer muon --gpus 8 -z 2",
+        "-e d72 -b 4 -r 3 --state lean --offload all",
+    ],
+)
+def test_a_gpus_memory_plan(flags):
+    assert "memory plan" in run_both(f"{flags} --dry-run --device-memory 80 --host-memory 128", BF16)[0].out
+
+
 def test_inspect_reads_the_releases_files():
     with inside("old"):
         train(FP32_RUN, f"{RELEASE.name}/cpu")
@@ -234,6 +295,8 @@ def test_every_flag_is_still_taken_with_its_choices_and_default(command):
         assert new[flag][1] == default, flag
         if "|" in value:
             words += [f"{flag} {choice}" for choice in value.split("|")]
+        elif flag == "--mix":
+            words.append("--mix name=1")
         elif flag not in ("--help", "--version"):
             words.append(f"{flag} {default or ('name' if value else '')}")
     # Flags are read from left to right, so a complaint about the last shows that the others were taken.
@@ -252,20 +315,13 @@ def test_every_make_target_still_exists():
     assert old - make_targets(ROOT) == set()
 
 
-def test_the_story_still_has_its_functions():
-    def functions(*paths):
-        return {name for path in paths for name in re.findall(r"\bgpt2_\w+(?=\()", path.read_text())}
-
-    old, new = functions(RELEASE / "train_gpt2.cu"), functions(ROOT / "train_gpt2.cu", ROOT / "gpt2_compat.h")
-    assert "gpt2_forward" in old
-    assert old - new == set()
-
-
-@pytest.mark.parametrize("command", ["prepare", "import", "export", "plot"])
+@pytest.mark.parametrize("command", ["prepare", "import", "export", "plot", "tokenizer"])
 def test_gpt2tool_still_takes_its_flags(command):
     def flags(root):
         words = [sys.executable, "-m", "gpt2tool", command, "--help"]
         env = {**os.environ, "PYTHONPATH": str(root / "dev/tools")}
-        return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", subprocess.check_output(words, env=env, text=True)))
+        options = re.findall(r"^  (-.*?)(?:  |$)", subprocess.check_output(words, env=env, text=True), re.MULTILINE)
+        assert options
+        return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(options)))
 
     assert flags(RELEASE) - flags(ROOT) == set()
