@@ -6,6 +6,7 @@
 
 namespace llmc {
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a null JSON value is made without throwing
 struct ModelConfig::Object {
     nlohmann::json json;
 };

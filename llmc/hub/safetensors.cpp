@@ -86,7 +86,7 @@ FileSection section_of(const StoredTensor& stored, const TensorPart& part) {
         fail("'{}' holds {} with the shape ({}), and config.json implies ({}); check that both are of one model", path,
              part.name, text_of(stored.shape), text_of(part.shape));
     }
-    const FileSection section{
+    FileSection section{
         stored.file, stored.bytes.begin,   stored.dtype == "BF16" ? DType::BF16 : DType::FP32, part.indices,
         {},          stored.dtype == "F16"};
     if (section.bytes() == stored.bytes.size()) return section;

@@ -46,6 +46,7 @@ void add_messages(Record& record, Json turns, bool scored) {
         const std::string role = turn["role"];
         if (role != "system" && role != "user" && role != "assistant")
             fail("message {} has an unknown role; make it system, user or assistant", record.messages.size() + 1);
+        // NOLINTNEXTLINE(misc-redundant-expression): in JSON, 0 is not false
         const auto is_off = [&](const char* key) { return turn[key] == 0 || turn[key] == false; };
         if (!scored || is_off("weight") || is_off("train") || is_off("training") || is_off("loss"))
             record.unscored.insert(record.messages.size());

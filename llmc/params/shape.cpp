@@ -126,6 +126,7 @@ const ModelShape* Shapes::first_of(const std::string& family) const {
     return found == names.end() ? nullptr : &found->second;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the first loop changes the copy
 ModelShape parse_descriptor(const std::string& text, Shapes shapes, int64_t vocabulary) {
     for (auto& [name, shape] : shapes.names) {
         if (vocabulary > 0) shape.padded_vocabulary = round_up(shape.vocabulary = vocabulary, kVocabularyPadding);

@@ -54,10 +54,10 @@ private:
     bool needs_validation() const { return validates(o_) || o_.overfit; }
 
     Input list(const char* flag, const std::string& pattern, bool as_matched);
-    std::optional<Source> source_as_it_began(const MixFlag& source);
+    std::optional<Source> source_as_it_began(const MixFlag& flag);
     SourceFiles choose_files(const std::string& pattern, std::optional<Input>& given);
     void drop_held_out_copies(SourceFiles& files, const std::optional<Input>& given);
-    Source open_source(const MixFlag& source, const SourceFiles& files);
+    Source open_source(const MixFlag& flag, const SourceFiles& files);
     void add_validation(Source& source, std::optional<Input> files, bool as_matched);
     Corpus open_validation(const Input& input, bool as_matched);
 

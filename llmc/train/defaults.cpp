@@ -10,7 +10,7 @@ namespace llmc {
 namespace {
 
 // Runs fill(task) on that many threads, and returns the array once it is on the device.
-DeviceBuffer fill_and_upload(Upload& upload, ProcessGroup& group, int64_t tasks, int threads,
+DeviceBuffer fill_and_upload(Upload& upload, ProcessGroup& group, int64_t tasks, [[maybe_unused]] int threads,
                              const std::function<void(int64_t)>& fill) {
     LoopErrors errors;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
