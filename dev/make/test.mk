@@ -96,9 +96,10 @@ test-gpu: test-programs .deps/test/installed
 test-golden: build/cpu/train_gpt2 build/cpu-bf16/train_gpt2 .deps/test/installed
 	$(PYTEST) -m slow
 
-# Against transformers. REFERENCE=tiny takes a random model only, and downloads none.
+# Against transformers. REFERENCE=tiny leaves out OpenAI's GPT-2, and gives PyTorch one thread, as suits tiny models.
 test-reference: $(foreach b,cpu emulated-fp32,build/$b/train_gpt2 build/$b/train_llama) build/cpu-bf16/train_llama build/encode .deps/reference/installed
-	$(call pytest,reference) -m 'reference$(if $(filter tiny,$(REFERENCE)), and not openai)' dev/test/cli/test_reference*.py
+	$(if $(filter tiny,$(REFERENCE)),OMP_NUM_THREADS=1) \
+	    $(call pytest,reference) -m 'reference$(if $(filter tiny,$(REFERENCE)), and not openai)' dev/test/cli/test_reference*.py
 	$(if $(filter tiny,$(REFERENCE)),,$(call pytest,reference) -m reference dev/tools)
 
 FUZZ_SECONDS ?= 120
