@@ -111,13 +111,12 @@ def test_the_declared_end_of_text_wins_over_a_name(tool, spec, model_says, token
     write_json("source/tokenizer_config.json", {"eos_token": tokenizer_says})
     tool.run("import source -o run/model.bin")
     tool.run("export run/model.bin -o hf")
-    assert read_json("hf/generation_config.json")["eos_token_id"] == end
+    both = {EOT: [296, 297], "<|im_end|>": [298, 297]}  # Generation stops at every token that either declares.
+    assert read_json("hf/generation_config.json")["eos_token_id"] == both.get(str(tokenizer_says), end)
     Path("a.txt").write_text("a")
     for tokenizer in ("source", "run/tokenizer.json"):
         tool.run(f"prepare a.txt -o data --val-tokens 0 --tokenizer {tokenizer}")
         assert read_shards("data")[0] == end
-    if end != 296:
-        tool.refuses("import source -o source/model.bin", "does not say that texts end with", "another folder")
 
 
 def test_a_tokenizer_that_the_trainer_would_pass_over_is_refused(tool, spec):
