@@ -53,6 +53,13 @@ def test_cudnn_plans_packed_records_on_hopper_and_blackwell_only():
     assert all("no deterministic plan for packed records" in answer for answer in plans(89, *shapes))
 
 
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
+def test_cudnn_plans_grouped_heads(capability):
+    """Qwen2.5-7B's heads, seven to a group; and SmolLM2-135M's, packed, where cuDNN takes packed records."""
+    shapes = ["2,1024,28/4,128", *(["64,256,9/3,64,packed"] if capability in (90, 100) else [])]
+    assert plans(capability, *shapes) == [shape.split(",")[0] for shape in shapes for _ in ["forward", "backward"]]
+
+
 def test_the_frontends_real_offsets_decide_what_is_misaligned():
     assert "misaligned" in plans(90, "1,64,12,64", version=91400)[1]
     assert plans(90, "64,1000,12,64", version=91400) == ["64", "64"]
@@ -122,6 +129,8 @@ def most_loads_in_flight(sass):
     [
         ("gelu", "gelu_kernel", 4, 0),
         ("gelu", "gelu_backward_kernel", 6, 0),
+        ("swiglu", "swiglu_kernel", 2, 0),
+        ("swiglu", "swiglu_backward_kernel", 3, 0),
         ("layernorm", "layernorm_kernel", 2, 1),
         ("layernorm", "layernorm_backward_kernel", 3, 2),
         ("loss", "cross_entropy_kernel", 4, 6),
