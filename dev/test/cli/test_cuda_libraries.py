@@ -81,16 +81,16 @@ def test_the_emulator_rounds_as_the_toolkit_does():
 
 
 @cache
-def dump(build, option, source):
-    """What cuobjdump says about each kernel of that file, for sm_90, by the kernel's name."""
+def dump(build, option):
+    """What cuobjdump says about each kernel, for sm_90, by the kernel's name."""
     folders = [*Path(sys.prefix).glob("lib/*/site-packages/nvidia/cu13/bin")]
     tool = shutil.which("cuobjdump", path=":".join(map(str, folders)))
     assert tool, "cuobjdump is missing from the tests' environment; run make test"
     if "sm_90" not in (ROOT / f"build/{build}.found").read_text():
         pytest.skip("needs a build for sm_90")
-    command = [tool, "-arch", "sm_90", option, ROOT / f"build/{build}/llmc/cuda/{source}.cu.o"]
+    command = [tool, "-arch", "sm_90", option, ROOT / f"build/{build}/build/unity/llmc/cuda.cpp.o"]
     done = subprocess.run(command, capture_output=True, text=True, env={"PATH": str(Path(tool).parent)})
-    assert done.returncode == 0 or "does not contain device code" in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
     text = subprocess.check_output("c++filt", input=done.stdout, text=True)
     kernels = [part.split("\n", 1) for part in re.split(r"Function :? ?", text)[1:]]
     return {re.search(r"\w+_kernel(<.*?>)?", name)[0]: body for name, body in kernels}
@@ -98,9 +98,7 @@ def dump(build, option, source):
 
 @pytest.mark.parametrize("build", ["cuda-bf16", "cuda-fp32"])
 def test_no_kernel_spills(build):
-    usage = {}
-    for source in (ROOT / "llmc/cuda").glob("*.cu"):
-        usage |= dump(build, "-res-usage", source.stem)
+    usage = dump(build, "-res-usage")
     assert "layernorm_backward_kernel<4>" in usage
     assert [name for name, text in usage.items() if not re.search("STACK:0 .*LOCAL:0 ", text)] == []
 
@@ -123,30 +121,31 @@ def most_loads_in_flight(sass):
     return most
 
 
-# The narrow accesses are for scalars: a row's statistics, a target, a scale, an entry of a table.
+# The narrow accesses are for scalars: a row's statistics or weight, a target, a scale, an entry of a table.
 @pytest.mark.parametrize(
-    ("source", "kernel", "in_flight", "narrow"),
+    ("kernel", "in_flight", "narrow"),
     [
-        ("gelu", "gelu_kernel", 4, 0),
-        ("gelu", "gelu_backward_kernel", 6, 0),
-        ("swiglu", "swiglu_kernel", 2, 0),
-        ("swiglu", "swiglu_backward_kernel", 3, 0),
-        ("layernorm", "layernorm_kernel", 2, 1),
-        ("layernorm", "layernorm_backward_kernel", 3, 2),
-        ("loss", "cross_entropy_kernel", 4, 6),
-        ("reduce", "column_stripes_kernel", 8, 0),
-        ("reduce", "sum_of_squares_kernel", 4, 1),
-        ("reduce", "add_to_gradient_kernel", 1, 0),
-        ("optimizer", "adamw_kernel", 1, 10),
-        ("fp8", "write_fp8_kernel", 8, 2),
-        ("fp8", "quantize_kernel", 8, 4),
+        ("gelu_kernel", 4, 0),
+        ("gelu_backward_kernel", 6, 0),
+        ("swiglu_kernel", 2, 0),
+        ("swiglu_backward_kernel", 3, 0),
+        ("layernorm_kernel", 2, 1),
+        ("layernorm_backward_kernel", 3, 2),
+        ("cross_entropy_kernel", 4, 7),
+        ("column_stripes_kernel", 8, 0),
+        ("sum_of_squares_kernel", 4, 1),
+        ("add_to_gradient_kernel", 1, 0),
+        ("adamw_kernel", 1, 10),
+        ("write_fp8_kernel", 8, 2),
+        ("quantize_kernel", 8, 4),
     ],
 )
-def test_hot_kernels_move_128_bits_at_a_time_and_load_before_they_use(source, kernel, in_flight, narrow):
-    variants = {name: sass for name, sass in dump("cuda-bf16", "-sass", source).items() if name.startswith(kernel)}
+def test_hot_kernels_move_128_bits_at_a_time_and_load_before_they_use(kernel, in_flight, narrow):
+    variants = {name: sass for name, sass in dump("cuda-bf16", "-sass").items() if name.startswith(kernel)}
     assert variants
     for name, sass in variants.items():
         accesses = [op for op, _ in instructions(sass) if re.match(r"(LD|ST)G?\.", op)]
-        wide = r"\.128|STG\.E\.64" if source == "fp8" else r"\.128"  # eight FP8 values are 64 bits
+        writes_fp8 = kernel in ("write_fp8_kernel", "quantize_kernel")
+        wide = r"\.128|STG\.E\.64" if writes_fp8 else r"\.128"  # eight FP8 values are 64 bits
         assert len([op for op in accesses if not re.search(wide, op)]) <= narrow, name
         assert most_loads_in_flight(sass) >= in_flight, name
