@@ -30,6 +30,27 @@ LLMC_VECTORIZED void multiply_one_row(float* y, const float* x, const floatX* w,
     }
 }
 
+constexpr int64_t kFewRows = 32;
+
+// y^T = w x^T for a few tokens. oneDNN repacks only its second factor, so this way round it copies no weights.
+void multiply_few_rows(In<2> x, const floatX* w, int64_t O, const FinishRow& finish) {
+    constexpr int64_t kTaskOutputs = 96;
+    const int64_t N = x.shape[0], I = x.shape[1];
+    thread_local Scratch scratch;
+    floatX* x_t = scratch.get<floatX>(I * N);
+    for (int64_t i = 0; i < I; i++) {
+        for (int64_t n = 0; n < N; n++) x_t[i * N + n] = x.data[n * I + i];
+    }
+    parallel_ranges(O, kTaskOutputs, [&](int64_t begin, int64_t end) {
+        float y_t[kTaskOutputs * kFewRows], sums[kTaskOutputs];
+        gemm(y_t, N, {{w + begin * I, I}, {x_t, N}, end - begin, N, I});
+        for (int64_t n = 0; n < N; n++) {
+            for (int64_t o = 0; o < end - begin; o++) sums[o] = y_t[o * N + n];
+            finish(sums, n * O + begin, begin, end - begin);
+        }
+    });
+}
+
 // `activated` is null, or takes GELU(y).
 void forward(Out<2> y, In<2> x, const LinearWeights& w, floatX* activated = nullptr, bool exact_gelu = false) {
     const int64_t N = x.shape[0], I = x.shape[1], O = y.shape[1];
@@ -38,7 +59,9 @@ void forward(Out<2> y, In<2> x, const LinearWeights& w, floatX* activated = null
         store_row(y.data + offset, sums, count);
         if (activated) gelu_row(activated + offset, y.data + offset, count, exact_gelu);
     };
-    if (N > 1) return parallel_gemm(array_of(y.data, N * O), {{x.data, I}, {w.weight.data, I, true}, N, O, I}, finish);
+    if (N > kFewRows)
+        return parallel_gemm(array_of(y.data, N * O), {{x.data, I}, {w.weight.data, I, true}, N, O, I}, finish);
+    if (N > 1) return multiply_few_rows(x, w.weight.data, O, finish);
 
     thread_local Scratch scratch;
     const float* row = as_floats(array_of(x.data, I), scratch.get(I));
