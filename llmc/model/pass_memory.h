@@ -1,4 +1,4 @@
-// The memory of one pass. Most of it is buffers with a row for each token, so what one batch takes tells what any takes.
+// The memory of one pass. Most of it has a row for each token, so what one batch takes tells what any takes.
 #pragma once
 #include <algorithm>
 #include <utility>
@@ -62,7 +62,8 @@ public:
 
 private:
     std::vector<Buffer>::iterator first_with(int64_t row_bytes) {
-        return std::partition_point(free_.begin(), free_.end(), [&](const Buffer& b) { return b.row_bytes < row_bytes; });
+        return std::partition_point(free_.begin(), free_.end(),
+                                    [&](const Buffer& b) { return b.row_bytes < row_bytes; });
     }
 
     Arena arena_;
