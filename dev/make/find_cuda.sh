@@ -138,7 +138,7 @@ else
 fi
 
 say "CUDA $version, ${1^^}, for sm_${arches// /, sm_}; attention: $attention; ranks: $ranks"
-[[ -z $remedy ]] || say "WARNING: this build has no cuDNN, so its attention is about ten times slower. To get it, run: $remedy"
+[[ -z $remedy ]] || say "WARNING: this build has no cuDNN, so its attention uses no tensor cores. To get it, run: $remedy"
 echo "VERSION=$version"
 echo "NVCC_FLAGS=$nvcc_flags"
 echo "CUDNN_SOURCE=$source"

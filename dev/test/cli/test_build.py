@@ -100,10 +100,10 @@ def test_a_build_without_cudnn_says_what_it_lacks():
     text = run("dev/make/find_cuda.sh", "bf16", CXX=compiler_without("libcudnn"), USE_CUDNN="1")
     assert "cuDNN 9 does not link" in text
     assert "attention_no_cudnn.cpp" in text
-    assert "ten times slower. To get it, run: python3 -m pip install --upgrade nvidia-cudnn-cu" in text
+    assert "no tensor cores. To get it, run: python3 -m pip install --upgrade nvidia-cudnn-cu" in text
     text = run("dev/make/find_cuda.sh", "bf16", USE_CUDNN="0")
     assert "libcudnn" not in text
-    assert "ten times slower" in text
+    assert "no tensor cores" in text
 
 
 @needs_nvcc
@@ -111,7 +111,7 @@ def test_without_python_the_build_names_the_command_to_run():
     fake("python3", "exit 127")
     Path("dev").symlink_to(ROOT / "dev")  # a checkout that has fetched nothing yet
     text = run("dev/make/find_cuda.sh", "bf16", cwd=Path.cwd(), NO_INSTALL="")
-    assert "ten times slower. To get it, run: sudo apt-get install python3-pip && " in text
+    assert "no tensor cores. To get it, run: sudo apt-get install python3-pip && " in text
 
 
 @needs_nvcc
