@@ -19,6 +19,18 @@ std::vector<Range> blocks_of(const Range& indices) {
     return blocks;
 }
 
+// Values of another type pass through a buffer that stays in the processor's cache.
+void read_as(const Array& to, StoredBlocks::Reader& file, DType stored) {
+    if (stored == to.dtype) return file.read(to);
+    constexpr int64_t kPart = 1 << 15;
+    float buffer[kPart];
+    for (int64_t at = 0; at < to.count; at += kPart) {
+        const Array values{reinterpret_cast<std::byte*>(buffer), stored, std::min(kPart, to.count - at)};
+        file.read(values);
+        convert(to.part(at, values.count), values);
+    }
+}
+
 }  // namespace
 
 std::vector<Shard> shards_to_read(const Sharding& sharding, const StoredArray& array) {
@@ -111,12 +123,8 @@ void read_stored(const Array& into, const ParameterLayout& layout, const RangeSe
         StoredBlocks::Reader file(blocks, i);
         for (const Range& piece : blocks[i].pieces) {
             const Array to = held.part_of(into, piece);
-            const DType dtype = blocks[i].section->dtype;
-            std::vector<std::byte> unconverted(dtype == to.dtype ? 0 : to.count * size_of(dtype));
-            const Array values{unconverted.empty() ? to.data : unconverted.data(), dtype, to.count};
             file.skip_to(layout.index_of(piece.begin));
-            file.read(values);
-            if (!unconverted.empty()) convert(to, values);
+            read_as(to, file, blocks[i].section->dtype);
             progress.advance(to.bytes());
         }
         file.verify_checksum();
