@@ -7,7 +7,7 @@
 //
 // With several GPUs there is one process, a "rank", for each. All of them run this file, on different rows of the data.
 //
-//   L  layers   C  channels, the width of the residual stream   V  tokens in the vocabulary
+//   L  layers   C  channels, the width of the residual stream   V  tokens in the vocabulary, and Vp with padding
 //   N  tokens in a micro-batch; every activation has a row for each
 
 #include <cmath>
@@ -46,7 +46,7 @@ const std::vector<std::pair<std::string, ModelShape>> kSizes{
 // clang-format on
 
 // A Parameter names one tensor, and stands for both its weights and its gradient. A Norm is two of them, a gain and a
-// bias. So is a Linear, with a weight of (outputs, inputs).
+// bias. So is a Linear, with a weight of (outputs, inputs). A bias that the table below does not add is left out.
 struct Block {
     Norm ln1, ln2;
     Linear qkv, proj, up, down;
@@ -137,7 +137,7 @@ Head GPT2::forward(Pass& pass) {
 //   dx = dy w      dw += dy^T x      db += the sum of dy's rows
 //
 // "x += branch(x)" has two ways back. The gradient dx passes through unchanged, and it also goes through the branch,
-// whose result is added to it.
+// whose result is added to it. dx.of_branch() is what enters the branch: dx, less whatever dropout had set to zero.
 
 void block_backward(Pass& pass, StreamGradient& dx, const Block& w, const BlockActivations& a) {
     // x += down(gelu(up(ln2(x))))
@@ -153,8 +153,8 @@ void block_backward(Pass& pass, StreamGradient& dx, const Block& w, const BlockA
     dx.add(pass.layernorm_backward(d, w.ln1));
 }
 
-// The Head has gone first. The gradient of its logits is softmax(logits) - onehot(target). From that it has added to
-// wte's gradient, and made `d`, that of lnf(x).
+// The Head has gone first. The gradient of its logits is softmax(logits) - onehot(target), divided by the number of
+// targets in the step. From that it has added to wte's gradient, and made `d`, that of lnf(x).
 void GPT2::backward(Pass& pass, Gradient d) {
     StreamGradient dx(pass);
     dx.add(pass.layernorm_backward(std::move(d), lnf));

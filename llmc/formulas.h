@@ -13,12 +13,12 @@ namespace llmc {
 constexpr float kGeluLinear = 1.59576912F, kGeluCubic = 0.044715F * kGeluLinear;
 
 template <class Sigmoid>
-LLMC_HOST_DEVICE float activation(float x, Sigmoid sigmoid) {
+LLMC_HOST_DEVICE float activation(float x, [[maybe_unused]] Sigmoid sigmoid) {
     return x * sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
 }
 
 template <class Sigmoid>
-LLMC_HOST_DEVICE float activation_slope(float x, Sigmoid sigmoid) {
+LLMC_HOST_DEVICE float activation_slope(float x, [[maybe_unused]] Sigmoid sigmoid) {
     const float gate = sigmoid(x * (kGeluLinear + kGeluCubic * x * x));
     return gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * x * x);
 }

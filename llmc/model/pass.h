@@ -114,8 +114,8 @@ public:
 
     // ---- Backward
     //
-    // Each takes the gradient of the forward op's result, and then what that op took. It adds to the gradients of the
-    // op's parameters, and returns the gradient of its input. It fails if `d` belongs to another op.
+    // Each takes the gradient of the forward op's result, and what it needs of that op's inputs. It adds to the
+    // gradients of the op's parameters, and returns the gradient of its input. It fails if `d` belongs to another op.
 
     // The row of `padding_token` gets no gradient here, as in PyTorch's Embedding.
     void embed_backward(const Gradient& d, Parameter wte, Parameter wpe = {}, int32_t padding_token = -1);
