@@ -506,7 +506,9 @@ std::string help_text(const std::string& program, Command command, const Story& 
         if (is_heading(flag)) pending_heading = fmt::format("\n{}\n", flag.help);
         if (!applies_to(flag, command)) continue;
         text += std::exchange(pending_heading, "");
-        const std::string standard = *flag.value ? value_text({}, flag) : "";
+        const bool is_required = story.from_config && &flag == &flag_of(&O::model);
+        const bool is_all = command == Command::Eval && &flag == &flag_of(&O::val_batches);
+        const std::string standard = is_all ? "-1" : *flag.value && !is_required ? value_text({}, flag) : "";
         text += wrap(
             fmt::format("  {:<4}{} {}", flag.short_name, flag.long_name, flag.value),
             flag.help + (&flag == &flag_of(&O::model) ? models : "") + (standard.empty() ? "" : " [" + standard + "]"),

@@ -292,7 +292,8 @@ def test_every_flag_is_still_taken_with_its_choices_and_default(command):
     assert len(old) > 15
     words = []
     for flag, (value, default) in old.items():
-        assert new[flag][1] == default, flag
+        # eval has always scored every batch, though the release's help shows training's default.
+        assert new[flag][1] == ("-1" if command == "eval" and flag in ("-m", "--val-batches") else default), flag
         if "|" in value:
             words += [f"{flag} {choice}" for choice in value.split("|")]
         elif flag == "--mix":
