@@ -146,6 +146,9 @@ void run_training(const Attempt& attempt, PhaseTimes& phases) {
     RunConfig& run = attempt.run;
     const Options& o = run.options;
     if (already_finished(attempt, o.steps)) return;
+    // FP8's rounding would pass for a reward, since the reference is scored without it.
+    if (o.fp8 && o.dpo > 0)
+        fail_usage("--fp8 is too coarse for the small differences that --dpo learns from; leave it out");
 
     std::optional<Device> device;  // a dry run with --device-memory plans for a GPU that need not be here
     if (!o.dry_run || o.device_memory == 0) device.emplace(run.placement.local_rank);

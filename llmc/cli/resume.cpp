@@ -26,6 +26,12 @@ CommandLine settings_to_go_on_with(const CommandLine& line, const RunRecord& rec
     if (record.settings.empty()) return resumed;
     const Options& flags = line.options;
     Options& o = resumed.options;
+    if (o.dpo > 0 && !is_given(line, "--lr") && parse_command_line(record.settings).options.dpo == 0) {
+        fail_usage(
+            "--dpo needs a far lower rate than most runs, and this one's is {:g}; give -l, such as -l 1e-6, or "
+            "start a new run with -e",
+            o.learning_rate);
+    }
     if (!flags.train_data && o.mix.empty()) relocate(o.train_data, kDefaultTrainData, record.working_folder);
     if (!flags.val_data && (o.val_data || o.mix.empty())) relocate(o.val_data, kDefaultValData, record.working_folder);
     if (!flags.hellaswag_data) relocate(o.hellaswag_data, kDefaultHellaSwag, record.working_folder);
