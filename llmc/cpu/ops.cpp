@@ -21,7 +21,7 @@ Ops::Ops(Device& device, const OpsConfig& config)
                widest_simd() == Simd::Avx512 ? "SkylakeX" : "Haswell");
     }
     if (config.trains && kPrecision == DType::FP32 && onednn_is_fast(DType::BF16))
-        notice("this CPU has BF16 instructions, and trains faster with them: make train_gpt2bf16 train_llamabf16");
+        notice("this CPU has BF16 instructions, and trains faster with them: make train_gpt2bf16");
 }
 
 Ops::~Ops() = default;
