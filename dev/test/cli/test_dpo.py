@@ -147,7 +147,7 @@ def test_a_resume_takes_known_pairs_in_any_shards_and_refuses_new_ones():
 
 def test_a_run_that_turns_to_dpo_takes_that_step_as_its_reference():
     train(f"-e {TINY / 'model.bin'} -i {MASKED} -x 2 -l 0.003 -v 0 -s 0 -f 0 -o tuned")
-    refused(f"--from tuned@2 {DATA} --dpo 0.1 -x 4", "0.003", "-l 1e-6", status=2)
+    refused(f"--from tuned@2 {DATA} --dpo 0.1 -x 4 -o run", "0.003", "-l 1e-6", status=2)
     run = train(f"--from tuned@2 {FLAGS} -x 4 -v 1 -o run")
     assert "step 2 as its reference" in run.err
     want = expected("run/model_00000004.bin", "tuned/model_00000002.bin", VAL)
