@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 pytest.register_assert_rewrite("harness", "ranks")
@@ -24,3 +26,17 @@ def pytest_collection_modifyitems(items):
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
+
+
+@pytest.fixture(params=["train_gpt2", "train_llama"])
+def story(request):
+    """Leaves that story's base model at ./base."""
+    # Not at the top, since pytest must be told of the harness before it is imported.
+    from harness import TINY
+    from test_llama import write_folder
+
+    if request.param == "train_llama":
+        write_folder(folder="base")
+    else:
+        shutil.copy(TINY / "model.bin", "base")
+    return request.param

@@ -21,7 +21,6 @@ from harness import (
 )
 from numpy_gpt2 import Model
 from ranks import train_on
-from test_llama import write_folder
 
 PAIRS, MASKED = ROOT / "dev/test/fixtures/pairs_v2", ROOT / "dev/test/fixtures/masked_v2/data_train_000001.bin"
 TRAIN, VAL = PAIRS / "data_train_000001.bin", PAIRS / "data_val_000000.bin"
@@ -29,16 +28,6 @@ BETA = 0.5
 DATA = f"-i {TRAIN} -j {VAL}"
 FLAGS = f"{DATA} --dpo {BETA} -d 192 -l 0.003 -u 0 -q 1 -f 0"
 GPT2 = f"-e {TINY / 'model.bin'} {FLAGS}"
-
-
-@pytest.fixture(params=["train_gpt2", "train_llama"])
-def story(request):
-    """Leaves that story's model at ./base."""
-    if request.param == "train_llama":
-        write_folder(folder="base")
-    else:
-        shutil.copy(TINY / "model.bin", "base")
-    return request.param
 
 
 def logged(folder, key):

@@ -12,16 +12,6 @@ from test_llama import write_folder
 FLAGS = f"{TINY_DATA} -t 16 -d 96 -l 0.01 -u 0 -q 1 -m 1 -s 0 -f 0"
 
 
-@pytest.fixture(params=["train_gpt2", "train_llama"])
-def story(request):
-    """Leaves that story's base model at ./base."""
-    if request.param == "train_llama":
-        write_folder(folder="base")
-    else:
-        shutil.copy(TINY / "model.bin", "base")
-    return request.param
-
-
 def loss_of(model, program):
     return json.loads(train(f"eval -e {model} -j {TINY / 'val.bin'} -t 16 -m 2 --json", program).out)["loss"]
 
