@@ -56,6 +56,12 @@ build/emulated-bf16/conversions: dev/test/conversions.cpp $(wildcard dev/test/em
 	$Q$(CXX) -std=c++17 -I. $(WARNINGS) $(EMULATED) $< -o $@
 test-programs: $(if $(HAVE_NVCC),build/cuda-bf16/cudnn_plans build/cuda-bf16/conversions build/emulated-bf16/conversions)
 
+build/emulated-fp32/fragments: $(call objects,emulated-fp32,dev/test/fragments.cpp $(addprefix dev/test/emulator/,fibres.cpp runtime.cpp tensor_cores.cpp))
+	$(call SAY,link)
+	$Q$(CXX) -pthread $^ $(CHECKED_LINK) -o $@
+build/%/fragments.cpp.o: private EXTRA_FLAGS := -O0 -fno-sanitize=all
+test-programs: build/emulated-fp32/fragments
+
 build/faulty_io.so: dev/test/faulty_io.cpp
 	$(call SAY,compile)
 	$Q$(CXX) -std=c++17 $(WARNINGS) -shared -fPIC $< -ldl -o $@

@@ -1,14 +1,14 @@
-// Chooses between cuDNN's attention and ours, for each shape and pass. Both keep the same y and lse, so ours can take
-// over at any point.
-#include "llmc/cuda/state.cuh"
+// Chooses the attention kernel for each shape and pass: cuDNN's, else our flash kernel, else our plain one. All keep
+// the same y and lse, so one can take over from another at any point.
+#include "llmc/cuda/attention_own.cuh"
 
 namespace llmc {
 namespace {
 
-// A plan takes about a second to build, and our kernel does so few tokens in microseconds.
+// The plain kernel does so few tokens in microseconds. Another needs a check first, and cuDNN a second to plan.
 constexpr int64_t kFewestTokensToPlanFor = 64;
 
-// cuDNN rounds the probabilities to BF16, and in the backward pass terms that then partly cancel.
+// Tensor cores take the probabilities rounded to BF16, and in the backward pass terms that then partly cancel.
 constexpr double kForwardTolerance = 0x1p-5, kBackwardTolerance = 0x1p-3;
 
 // cuDNN plans for a number of documents and a bound on their length, and its workspace grows with the square of that
@@ -53,32 +53,73 @@ void run_cudnn(Ops::State& s, const CudnnAttention::Pass& pass, const Documents&
 // Each reason is given once, because evaluation meets many shapes.
 void give_up_cudnn(Ops::State& s, const CudnnAttention::Pass& pass, const std::string& reason) {
     s.cudnn_serves[pass] = false;
-    if (!s.cudnn_refusals.insert(reason).second) return;
+    if (!s.attention_notices.insert(reason).second) return;
     if (pass.backward) return notice("attention's backward pass takes our own, slower kernel: {:.300}", reason);
     if (pass.packed) return notice("using our own, slower attention kernel for packed records: {:.300}", reason);
     notice("using our own, slower attention kernel for B {}, T {}, {} heads of {}: {:.300}", pass.B, pass.T, pass.H,
            pass.D, reason);
 }
 
-// `candidates` are our kernel and cuDNN's. The first time, both run on the real operands, and are compared.
-void run_attention(Ops::State& s, const CudnnAttention::Pass& pass, const Candidates& candidates) {
-    if (!uses_cudnn(s, pass)) return candidates.run(0);
-    const std::string key = fmt::format("cuDNN {}{} {}x{}x{}x{}", pass.packed ? "packed " : "",
-                                        pass.backward ? "backward" : "forward", pass.B, pass.T, pass.H, pass.D);
+// One pass of each kernel, on the same operands.
+struct Kernels {
+    std::function<void()> plain, flash, cudnn;
+    std::array<Array, 2> results;
+};
+
+// The first time for each key, the kernel runs beside the plain one on the real operands, and they are compared.
+bool run_if_trusted(Ops::State& s, const std::string& key, const std::function<void()>& kernel, const Kernels& kernels,
+                    bool backward) {
+    const auto run = [&](int index) { (index == 0 ? kernels.plain : kernel)(); };
+    if (!s.tuner.trusts(key, {2, run, kernels.results, nullptr, backward ? kBackwardTolerance : kForwardTolerance}))
+        return false;
+    kernel();
+    return true;
+}
+
+std::string pass_name(const CudnnAttention::Pass& pass) {
+    return std::string(pass.packed ? "packed " : "") + (pass.backward ? "backward" : "forward");
+}
+
+bool run_on_cudnn(Ops::State& s, const CudnnAttention::Pass& pass, const Kernels& kernels) {
+    if (!uses_cudnn(s, pass)) return false;
+    const std::string key = fmt::format("cuDNN {} {}x{}x{}x{}", pass_name(pass), pass.B, pass.T, pass.H, pass.D);
     try {
-        if (s.tuner.trusts(key, candidates)) return candidates.run(1);
+        if (run_if_trusted(s, key, kernels.cudnn, kernels, pass.backward)) return true;
         const std::string reason =
-            "cuDNN's result on this GPU differs from ours, or from run to run, so attention will "
-            "not use tensor cores; install another cuDNN, and check the GPU with make test-gpu";
+            "cuDNN's result on this GPU differs from ours, or from run to run; install another cuDNN, and check the "
+            "GPU with make test-gpu";
         if (is_quiet()) print_message("notice", reason);  // another rank's GPU may be the only faulty one
         throw CudnnRefusal(reason);
     } catch (const CudnnRefusal& refusal) {
         give_up_cudnn(s, pass, refusal.what());
     }
-    candidates.run(0);
+    return false;
+}
+
+// Prompts come in every length, so one comparison serves all lengths up to the same power of two.
+bool run_flash(Ops::State& s, const CudnnAttention::Pass& pass, const AttentionShape& shape, const Kernels& kernels) {
+    if (!uses_flash_attention(shape)) return false;
+    int64_t bound = 1;
+    while (bound < shape.T) bound *= 2;
+    const std::string key = fmt::format("flash {} {}x{}/{}x{}", pass_name(pass), bound, shape.H, shape.K, shape.D);
+    if (run_if_trusted(s, key, kernels.flash, kernels, pass.backward)) return true;
+    const std::string reason =
+        "attention on this GPU's tensor cores differs from our own plain kernel's, or from run to run, so that much "
+        "slower kernel is used; check the GPU with make test-gpu";
+    if (s.attention_notices.insert(reason).second) print_message("notice", reason);  // on any rank
+    return false;
+}
+
+void run_attention(Ops::State& s, const CudnnAttention::Pass& pass, const AttentionShape& shape,
+                   const Kernels& kernels) {
+    if (!run_on_cudnn(s, pass, kernels) && !run_flash(s, pass, shape, kernels)) kernels.plain();
 }
 
 }  // namespace
+
+bool uses_flash_attention(const AttentionShape& shape) {
+    return has_flash_attention(shape.D) && shape.B * shape.T >= kFewestTokensToPlanFor;
+}
 
 bool uses_cudnn(Ops::State& s, const CudnnAttention::Pass& pass) {
     const bool planned_ahead =
@@ -88,6 +129,8 @@ bool uses_cudnn(Ops::State& s, const CudnnAttention::Pass& pass) {
     try {
         if (s.cudnn_serves.emplace(pass, true).second) s.cudnn().plan(pass, s.cudnn_workspace_bytes(pass.backward));
     } catch (const std::exception& refusal) {
+        // On most cards cuDNN never takes packed records, and there is nothing for the user to mend.
+        if (pass.packed && has_flash_attention(pass.D)) return s.cudnn_serves[pass] = false;
         give_up_cudnn(s, pass, refusal.what());
     }
     return s.cudnn_serves[pass];
@@ -99,11 +142,10 @@ void Ops::attention(const AttentionActivations& a) {
     if (a.cache.data) cache_prompt(s, a);
     const auto shape = AttentionShape::of(a);
     const CudnnAttention::Pass pass = pass_of(a, false);
-    const auto run = [&](int on_cudnn) {
-        if (!on_cudnn) return own_attention(s, a, shape);
-        run_cudnn(s, pass, a.documents, {a.qkv.data, a.y.data, a.lse.data}, s.scratch<void>());
-    };
-    run_attention(s, pass, {2, run, {as_array(a.y), as_array(a.lse)}, nullptr, kForwardTolerance});
+    const auto plain = [&] { plain_attention(s, a, shape); };
+    const auto flash = [&] { flash_attention(s, a, shape); };
+    const auto cudnn = [&] { run_cudnn(s, pass, a.documents, {a.qkv.data, a.y.data, a.lse.data}, s.scratch<void>()); };
+    run_attention(s, pass, shape, {plain, flash, cudnn, {as_array(a.y), as_array(a.lse)}});
     if (a.y.amax) s.fp8.write_input(a.y, {}, false);
 }
 
@@ -111,12 +153,13 @@ void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& 
     State& s = *state_;
     const auto shape = AttentionShape::of(a);
     const CudnnAttention::Pass pass = pass_of(a, true);
-    const auto run = [&](int on_cudnn) {
-        if (!on_cudnn) return own_attention_backward(s, dqkv, dy, a, shape);
+    const auto plain = [&] { plain_attention_backward(s, dqkv, dy, a, shape); };
+    const auto flash = [&] { flash_attention_backward(s, dqkv, dy, a, shape); };
+    const auto cudnn = [&] {
         run_cudnn(s, pass, a.documents, {a.qkv.data, a.y.data, a.lse.data, dqkv.data, dy.data},
                   cudnn_uses_spare(s.config) ? spare.data : s.scratch<void>());
     };
-    run_attention(s, pass, {2, run, {as_array(dqkv)}, nullptr, kBackwardTolerance});
+    run_attention(s, pass, shape, {plain, flash, cudnn, {as_array(dqkv)}});
 }
 
 }  // namespace llmc

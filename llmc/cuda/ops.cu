@@ -1,7 +1,7 @@
 // The CUDA back end's set-up: the size of its workspace, and its libraries.
 #include <algorithm>
 
-#include "llmc/cuda/state.cuh"
+#include "llmc/cuda/attention_own.cuh"
 
 namespace llmc {
 namespace {
@@ -44,7 +44,7 @@ auto in_background(Device& device, std::launch when, Work work) {
 int64_t scratch_bytes(const OpsConfig& config) {
     const AttentionShape& s = config.attention;
     const int64_t token_groups = (3 * s.B * s.T + 1) * int64_t{sizeof(int32_t)};
-    const int64_t attention_rows = s.B * s.H * s.T * int64_t{sizeof(float)};
+    const int64_t attention_rows = own_attention_scratch_bytes(s);
     const int64_t cudnn = cudnn_uses_spare(config) ? 0 : cudnn_bytes(config);
     const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * int64_t{sizeof(float)} : 0;
     const int64_t backward_products = config.trains ? round_up(product, kMiB) + kBlasWorkspaceBytes : 0;
@@ -121,7 +121,10 @@ void Ops::use(const KernelChoices& choices) { state_->tuner.use(choices); }
 
 std::string Ops::describe() {
     State& s = *state_;
-    if (!uses_cudnn(s, cudnn_pass(s.config.attention, false))) return s.blas().describe() + ", own attention";
+    if (!uses_cudnn(s, cudnn_pass(s.config.attention, false))) {
+        return s.blas().describe() + ", own attention" +
+               (uses_flash_attention(s.config.attention) ? " on tensor cores" : "");
+    }
     const bool both = !s.config.trains || uses_cudnn(s, cudnn_pass(s.config.attention, true));
     return s.blas().describe() + ", " + s.cudnn().describe() +
            (both ? " attention" : " forward and own backward attention");

@@ -47,7 +47,7 @@ struct Ops::State {
     // By the result and its rows; null where one has failed.
     std::map<std::pair<const floatX*, int64_t>, Owned<cudaGraphExec_t, cudaGraphExecDestroy>> recordings;
     std::map<CudnnAttention::Pass, bool> cudnn_serves;
-    std::set<std::string> cudnn_refusals;
+    std::set<std::string> attention_notices;  // those already given
     std::shared_future<std::unique_ptr<Blas>> loading_blas;
     std::shared_future<std::unique_ptr<CudnnAttention>> loading_cudnn;  // not valid if cuDNN is not wanted
 };
@@ -65,9 +65,6 @@ void gelu_forward(Ops::State& s, OperandOut y, In<2> x, bool for_backward);
 
 void cache_prompt(const Ops::State& s, const AttentionActivations& a);
 void cached_attention(const Ops::State& s, const AttentionActivations& a);
-void own_attention(const Ops::State& s, const AttentionActivations& a, const AttentionShape& shape);
-void own_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const AttentionActivations& a,
-                            const AttentionShape& shape);
 
 inline CudnnAttention::Pass cudnn_pass(const AttentionShape& s, bool backward) {
     return {s.B, s.T, s.H, s.D, backward, false, s.K};

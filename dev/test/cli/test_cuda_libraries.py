@@ -107,6 +107,15 @@ def instructions(sass):
     return re.findall(r"^\s+/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?(\S+)\s*(.*?);", sass, re.MULTILINE)
 
 
+def test_flash_attention_runs_on_tensor_cores():
+    kernels = {name: sass for name, sass in dump("cuda-bf16", "-sass").items() if "flash::Tiling" in name}
+    assert sorted(int(re.search(r"<(\d+)", name)[1]) for name in kernels) == sorted([64, 80, 96, 128] * 3)
+    for name, sass in kernels.items():
+        ops = {op for op, _ in instructions(sass)}
+        assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4", "LDGSTS.E.BYPASS.128"} <= ops, name
+        assert not any(op.startswith(("ATOM", "RED", "LD.", "ST.")) for op in ops), name  # nor generic addresses
+
+
 def most_loads_in_flight(sass):
     """The longest run of 128-bit loads that are issued before any of their registers is read."""
     most, count, pending = 0, 0, set()

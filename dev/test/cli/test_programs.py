@@ -89,6 +89,17 @@ def test_calls_into_cudnn(cudnn, notice):
     assert notice in notices if notice else notices == ""
 
 
+def test_the_emulators_tensor_cores_lay_out_their_operands_as_cute_does():
+    layouts = (ROOT / "dev/test/fixtures/cute_layouts.txt").read_text()
+    out = subprocess.check_output(ROOT / "build/emulated-fp32/fragments", input=layouts, text=True, env=environment())
+    assert out == "mma 128, ldmatrix 256, ldmatrix.trans 256\n"
+
+
+def test_plain_attention_fits_the_shared_memory_of_sm_75():
+    tests = "--gtest_filter=AttentionTest.EveryHeadSize"
+    run_tests("emulated-fp32/test_gpt2", tests, env={"EMULATED_CAPABILITY": "75"})
+
+
 @pytest.mark.parametrize("build", ["emulated-bf16", "emulated-fp32"])
 def test_gelu_with_the_hardwares_tanh(build):
     run_tests(f"{build}/test_gpt2", "--gtest_filter=*FusionLevel", env={"EMULATED_HARDWARE_TANH": "1"})

@@ -78,8 +78,18 @@ def test_a_wrong_cudnn_gives_way_to_our_kernel_loudly(fault, tune):
     for _ in range(2 if tune == "on" else 1):  # the second run finds the verdict in the cache
         run = train(flags, "emulated-bf16", env={"EMULATED_CUDNN": fault})
         assert run.err.count("differs from ours") == 1
-        assert "not use tensor cores" in run.err
+        assert "install another cuDNN" in run.err
         assert_close(run.losses + run.norms, own.losses + own.norms, relative=2e-3)
+
+
+def test_wrong_tensor_cores_give_way_to_the_plain_attention_kernel_loudly():
+    flags = f"{QUICK} -e gpt2:l1,c64,h1,t64,v257 -b 1 -t 64 -x 1 -v 0 --attention own --tune off"
+    sound = train(flags, "emulated-bf16")
+    assert "own attention on tensor cores" in sound.out
+    assert "differs" not in sound.err
+    faulty = train(flags, "emulated-bf16", env={"EMULATED_TENSOR_CORES": "wrong"})
+    assert faulty.err.count("tensor cores differs from our own plain kernel's") == 1
+    assert_close(faulty.losses + faulty.norms, sound.losses + sound.norms, relative=2e-3)
 
 
 def test_a_checkpoint_pins_the_kernels():

@@ -6,9 +6,10 @@
 
 namespace emulator {
 
-constexpr size_t kMostSharedBytes = size_t{64} * 1024;  // sm_75's, the least among our targets
+// For a block: on sm_75, and on the later cards that have the least.
+constexpr size_t kSm75SharedBytes = size_t{64} * 1024, kMostSharedBytes = size_t{99} * 1024;
 
-constexpr int kMultiprocessors = 3;
+constexpr int kMultiprocessors = 3, kMostThreads = 1024;
 
 // Tests describe the machine through EMULATED_<name> in the environment.
 std::string setting(const char* name, const char* otherwise);
@@ -29,6 +30,12 @@ void require_bound_thread();
 
 // Ends the program unless the bytes lie within one device allocation.
 void require_device_memory(const void* memory, size_t bytes);
+
+// Ends the program unless the bytes lie within the running block's dynamic shared memory.
+void require_shared_memory(const void* memory, size_t bytes);
+
+// Whether the running thread has started a cp.async that it has not waited for.
+bool has_copies_under_way();
 
 [[noreturn]] void misuse(const char* what);
 

@@ -20,7 +20,7 @@ thread_local float4 dynamic_shared_memory[emulator::kMostSharedBytes / sizeof(fl
 namespace emulator {
 namespace {
 
-constexpr int kWarp = 32, kMostThreads = 1024;
+constexpr int kWarp = 32;
 constexpr unsigned kMostBlocksWithAtomics = 64 * kMultiprocessors;
 constexpr size_t kStackBytes = size_t{128} * 1024;
 
@@ -79,6 +79,7 @@ struct Fibre {
 std::array<Fibre, kMostThreads> fibres;
 Registers scheduler;
 const std::function<void()>* kernel_thread = nullptr;
+size_t shared_bytes = 0;
 int lane_step = 1, end_of_warp = 0;
 
 // Goes on in the warp's first thread from this one that has not ended, or else in the scheduler.
@@ -98,6 +99,7 @@ void pause(Stop stop) {
 void fibre_main() {
     for (;;) {
         (*kernel_thread)();
+        if (has_copies_under_way()) misuse("a thread ended before its copies to shared memory");
         pause(Stop::Done);
     }
 }
@@ -141,19 +143,25 @@ uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance) {
     return fibres[thread ^ distance].offered[slot];
 }
 
+void require_shared_memory(const void* memory, size_t bytes) {
+    const size_t offset =
+        reinterpret_cast<uintptr_t>(memory) - reinterpret_cast<uintptr_t>(llmc::dynamic_shared_memory);
+    if (offset > shared_bytes || offset + bytes > shared_bytes) misuse("bytes outside the block's shared memory");
+}
+
 void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
     if (config.blockDim.x % kWarp != 0) misuse("a block that is not whole warps");
     gridDim = config.gridDim;
     blockDim = config.blockDim;
     kernel_thread = &thread;
     auto* shared = reinterpret_cast<char*>(llmc::dynamic_shared_memory);
-    const size_t used = config.dynamicSmemBytes;
-    ASAN_POISON_MEMORY_REGION(shared + used, kMostSharedBytes - used);
+    shared_bytes = config.dynamicSmemBytes;
+    ASAN_POISON_MEMORY_REGION(shared + shared_bytes, kMostSharedBytes - shared_bytes);
     static unsigned launches = 0;
     launches++;
     for (unsigned i = 0; i < gridDim.x; i++) {
         blockIdx.x = launches % 2 ? i : gridDim.x - 1 - i;
-        memset(shared, 0xff, used);  // NaN
+        memset(shared, 0xff, shared_bytes);  // NaN
         run_block(int(blockDim.x) / kWarp, (launches + i) % 2 == 0);
     }
     ASAN_UNPOISON_MEMORY_REGION(shared, kMostSharedBytes);

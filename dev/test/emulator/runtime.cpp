@@ -95,6 +95,7 @@ void run_until(cudaStream_t stream, uint64_t position) {
 uint64_t end_of(cudaStream_t stream) { return stream->finished + stream->pending.size(); }
 
 size_t capacity() { return number_setting("MEMORY_MIB", 81920) << 20; }
+size_t shared_capacity() { return number_setting("CAPABILITY", 90) < 80 ? kSm75SharedBytes : kMostSharedBytes; }
 size_t mebibytes(const char* name) { return number_setting(name, 0) << 20; }
 size_t free_memory() { return capacity() - mebibytes("CONTEXT_MIB") - taken_by_libraries - allocated; }
 
@@ -150,7 +151,7 @@ cudaError_t load_kernel() { return number_setting("KERNELS_LOAD", 1) ? cudaSucce
 
 cudaError_t allow_shared_memory(const void* kernel, size_t bytes) {
     shared_allowance[kernel] = bytes;
-    return bytes <= kMostSharedBytes ? cudaSuccess : cudaErrorInvalidValue;
+    return bytes <= shared_capacity() ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread) {
@@ -205,7 +206,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     const auto capability = int(number_setting("CAPABILITY", 90));
     *properties = {{},
                    capacity(),
-                   kMostSharedBytes,
+                   shared_capacity(),
                    capability / 10,
                    capability % 10,
                    kMultiprocessors,

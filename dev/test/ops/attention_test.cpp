@@ -1,4 +1,5 @@
 #include "dev/test/ops/harness.h"
+#include "dev/test/ops/packed_batch.h"
 #include "llmc/model/documents.h"
 
 namespace llmc {
@@ -12,7 +13,6 @@ struct AttentionTest : OpTest {
     }
     bool describes(const char* words) { return ops->describe().find(words) != std::string::npos; }
 
-    // Each sequence is cut into documents of these lengths, in turn, if there are any.
     void check(const AttentionShape& s, bool allow_cudnn, double sigma = 1, const std::vector<int32_t>& lengths = {}) {
         SCOPED_TRACE(fmt::format("B {}, T {}, H {}, D {}", s.B, s.T, s.H, s.D));
         OpsConfig config;
@@ -22,12 +22,7 @@ struct AttentionTest : OpTest {
         config.spare_bytes = spare.bytes();
         configure(config);
         const int64_t N = s.B * s.T, C = s.H * s.D, width = s.qkv_width();
-        Batch batch(s.B, s.T);
-        for (int64_t n = 1, document = 0; n < N && !lengths.empty(); n++) {
-            const bool begins = n % s.T == 0 || batch.positions[n - 1] + 1 == lengths[document % lengths.size()];
-            batch.positions[n] = begins ? 0 : batch.positions[n - 1] + 1;
-            document += int64_t(begins);
-        }
+        const Batch batch = packed_batch(s.B, s.T, lengths);
         const auto table = put(std::vector<int32_t>(kDocumentTableWords * N), {kDocumentTableWords * N});
         const AttentionActivations a{random({N, width}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T}),
                                      upload_documents(device, table, batch)};
@@ -56,7 +51,8 @@ TEST_F(AttentionTest, EveryHeadSize) {
 
 TEST_F(AttentionTest, LengthsAroundTheTileSizes) {
     for (const int64_t T : {1, 2, 16, 31, 32, 33, 64, 65, 130}) check({2, T, 3, 24}, false);
-    check({1, 81, 1, 128}, false);
+    check({1, 63, 1, 128}, false);
+    check({1, 81, 1, 120}, false);
 }
 
 TEST_F(AttentionTest, ScoresThatWouldOverflowExp) { check({1, 70, 1, 16}, false, 8); }
@@ -76,7 +72,7 @@ TEST_F(AttentionTest, LibraryKernelTakesSharedKeyHeads) {
 TEST_F(AttentionTest, PackedDocumentsSeeOnlyThemselves) {
     check({2, 37, 3, 24}, false, 1, {1, 5, 1, 1, 20});
     check({2, 200, 1, 16}, false, 1, {32, 31, 1, 65, 100, 7});
-    check({1, 81, 1, 128}, false, 1, {17, 40});
+    check({1, 81, 1, 120}, false, 1, {17, 40});
     check({1, 70, 1, 16}, false, 8, {33});
 }
 

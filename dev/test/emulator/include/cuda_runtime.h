@@ -41,7 +41,13 @@ void __syncwarp();
 
 namespace emulator {
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance);
-}
+
+// The instructions behind llmc/cuda/tensor_cores.cuh.
+void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+void ldmatrix_x4(uint32_t (&r)[4], const void* row, bool trans);
+void cp_async(void* to, const void* from, size_t bytes);
+void cp_async_wait_all();
+}  // namespace emulator
 
 // It touches only its own variables, and guarding those would be a tenth of an emulated step.
 template <class T>
@@ -52,6 +58,13 @@ __attribute__((no_sanitize("address", "undefined"))) T __shfl_xor_sync(unsigned 
     memcpy(&value, &bits, sizeof value);
     return value;
 }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+    return __shfl_xor_sync(mask, value, int(threadIdx.x % 32) ^ lane);
+}
+
+inline int min(int a, int b) { return a < b ? a : b; }
 
 inline float __uint_as_float(unsigned bits) {
     float value = 0;
@@ -75,6 +88,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 void atomicMax(unsigned* to, unsigned value);
 
 #define __expf expf
+#define __log2f log2f
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 

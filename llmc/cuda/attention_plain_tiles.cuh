@@ -1,4 +1,4 @@
-// The operations on tiles that our own attention kernels are written in.
+// The operations on tiles that our plain attention kernels are written in.
 //
 // A block owns kOwnRows rows (queries, or keys) and streams the other side past them, a tile at a time.
 // Its threads form groups of 16 lanes. A group owns four rows; its lanes share out the columns.

@@ -1,8 +1,8 @@
-// Our own causal attention, for FP32 and for whatever cuDNN cannot do. It is tiled, with an online softmax, so scores
+// Causal attention without tensor cores, for FP32 and for any head size. It is tiled, with an online softmax, so scores
 // never reach global memory. Its backward pass is two kernels, one for the queries and one for the keys and values:
 // each result then has one writer, and needs no atomics. Tiles that lie outside the own rows' documents are skipped.
-#include "llmc/cuda/attention_tiles.cuh"
-#include "llmc/cuda/state.cuh"
+#include "llmc/cuda/attention_own.cuh"
+#include "llmc/cuda/attention_plain_tiles.cuh"
 
 namespace llmc {
 namespace {
@@ -212,7 +212,7 @@ Grid tile_grid(const AttentionShape& s, int64_t heads, size_t shared_bytes) {
 
 }  // namespace
 
-void own_attention(const Ops::State& s, const AttentionActivations& a, const AttentionShape& shape) {
+void plain_attention(const Ops::State& s, const AttentionActivations& a, const AttentionShape& shape) {
     with_width(shape.D, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         launch(s.stream, forward_kernel<kWidth>, tile_grid(shape, shape.H, sizeof(SharedTiles<kWidth, 1>)), a.y.data,
@@ -220,8 +220,8 @@ void own_attention(const Ops::State& s, const AttentionActivations& a, const Att
     });
 }
 
-void own_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const AttentionActivations& a,
-                            const AttentionShape& shape) {
+void plain_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const AttentionActivations& a,
+                              const AttentionShape& shape) {
     with_width(shape.D, [&](auto width) {
         constexpr int kWidth = decltype(width)::value;
         const auto grid = [&](int64_t heads) { return tile_grid(shape, heads, sizeof(SharedTiles<kWidth, 2>)); };
