@@ -61,7 +61,7 @@ $(call objects,host-checked,$(call unity,$(filter llmc/base%,$(HOST_UNITS)))): p
 
 # Of the emulated products, only the accesses to their operands need checking.
 build/%/cublaslt.cpp.o: private EXTRA_FLAGS := -O2 -fno-sanitize=undefined
-build/%/tensor_cores.cpp.o: private EXTRA_FLAGS := -O2 -fno-sanitize=all
+build/%/tensor_cores.cpp.o: private EXTRA_FLAGS := -O3 -fno-sanitize=all
 # The emulator's scheduler is its hot spot. GCC must not keep values in registers across a switch of stacks.
 build/%/fibres.cpp.o: private EXTRA_FLAGS := -O2 -fno-ipa-ra -U_FORTIFY_SOURCE --param asan-instrument-reads=0 --param asan-instrument-writes=0 -fno-sanitize=undefined
 

@@ -61,18 +61,16 @@ struct Block {
     }
 
     __device__ __forceinline__ int64_t token(int t) const { return int64_t{b} * p.T + t; }
-    __device__ __forceinline__ int64_t by_head(int t, int h) const { return (int64_t{b} * p.H + h) * p.T + t; }
-    __device__ __forceinline__ int64_t in_lse(int t) const {
-        return p.before ? token(t) * p.H + head : by_head(t, head);
-    }
+    __device__ __forceinline__ int64_t by_head(int t) const { return (int64_t{b} * p.H + head) * p.T + t; }
+    __device__ __forceinline__ int64_t in_lse(int t) const { return p.before ? token(t) * p.H + head : by_head(t); }
 
     template <class E>
     __device__ __forceinline__ Head<E> among(E* tensor, int heads, int h) const {
         return {tensor + (token(0) * heads + h) * P::kD, uint32_t(heads * P::kD * sizeof(bf16)), p.T};
     }
     template <class E>
-    __device__ __forceinline__ Head<E> queries(E* qkv, int later = 0) const {
-        return among(qkv, p.H + 2 * p.K, head + later);
+    __device__ __forceinline__ Head<E> queries(E* qkv) const {
+        return among(qkv, p.H + 2 * p.K, head);
     }
     template <class E>
     __device__ __forceinline__ Head<E> keys(E* qkv) const {
@@ -83,16 +81,20 @@ struct Block {
         return among(qkv, p.H + 2 * p.K, p.H + p.K + key_head);
     }
     template <class E>
-    __device__ __forceinline__ Head<E> outputs(E* y, int later = 0) const {
-        return among(y, p.H, head + later);
+    __device__ __forceinline__ Head<E> outputs(E* y) const {
+        return among(y, p.H, head);
     }
 
     // Hides the columns that lie before each row's range, or past it.
     template <bool Past>
     __device__ __forceinline__ void hide(Scores<P>& scores, int from) const {
+        int top = warp_first;
+#ifdef __CUDA_ARCH__
+        asm volatile("" : "+r"(top));  // few steps come here, so nothing of this should wait in a register
+#endif
 #pragma unroll
         for (int i = 0; i < P::kLaneRows; i++) {
-            const Range seen = seen_by(warp_first + lane_row(i));
+            const Range seen = seen_by(top + lane_row(i));
             const int edge = (Past ? seen.end : seen.first) - from - lane_column(0);
 #pragma unroll
             for (int j = 0; j < scores.kLaneColumns; j++) {
@@ -102,7 +104,7 @@ struct Block {
     }
 
     // own rows^T, where `rows` are the streamed ones that start at `from`. What a row does not see is -infinity.
-    __device__ __forceinline__ Scores<P> scores(const OwnRows<P>& own, const Row<P::kD>* rows, int from) const {
+    __device__ __forceinline__ Scores<P> scores(const OwnRows<P>& own, Row<P::kD>* rows, int from) const {
         Scores<P> s{};
         add_dot_rows(s, own, rows);
         if (from < seen_by_all.first) hide<false>(s, from);
@@ -115,8 +117,9 @@ struct Block {
     template <class Start, class Use>
     __device__ __forceinline__ void stream(Start start, Use use) const {
         const int heads = kOwnsQueries ? 1 : p.group;
+        int later = 0, next = streamed.first, stage = 0;
 #pragma unroll 1
-        for (int later = 0, next = streamed.first, stage = 0; later < heads; stage ^= 1) {
+        do {
             const int from = next;
             next += P::kStreamed;
             if (next >= streamed.end) next = streamed.first, later++;
@@ -127,7 +130,8 @@ struct Block {
                 if (from + row < seen_by_any.end && from + row + P::kStep > seen_by_any.first)
                     use(stage, row, from + row);
             }
-        }
+            stage ^= 1;
+        } while (later < heads);
         if (P::kKeeps) __syncthreads();  // the results leave through the second stage
     }
 };
@@ -138,10 +142,10 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksAtOnce)
     auto& shared = shared_memory<Shared<P, 1>>();
     const Block<P, Owns::Queries> block(problem);
     const auto start = [&](int stage, int /*later*/, int from) {
-        start_tile<P, P::kStreamed>(shared.streamed(stage, 0), block.keys(qkv), from);
-        start_tile<P, P::kStreamed>(shared.streamed(stage, 1), block.values(qkv), from);
+        start_tile<P, P::kStreamed>(shared.streamed(stage, 0), block.keys(qkv), 0, from);
+        start_tile<P, P::kStreamed>(shared.streamed(stage, 1), block.values(qkv), 0, from);
     };
-    start_tile<P, P::kBlockRows>(shared.own(0), block.queries(qkv), block.first);
+    start_tile<P, P::kBlockRows>(shared.own(0), block.queries(qkv), 0, block.first);
     start(0, 0, block.streamed.first);
     if (P::kKeeps) finish_copies();
     const OwnRows<P> q(shared.own(0) + block.warp_row);
@@ -188,11 +192,11 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksAtOnce)
     auto& shared = shared_memory<Shared<P, 2>>();
     const Block<P, Owns::Queries> block(problem);
     const auto start = [&](int stage, int /*later*/, int from) {
-        start_tile<P, P::kStreamed>(shared.streamed(stage, 0), block.keys(qkv), from);
-        start_tile<P, P::kStreamed>(shared.streamed(stage, 1), block.values(qkv), from);
+        start_tile<P, P::kStreamed>(shared.streamed(stage, 0), block.keys(qkv), 0, from);
+        start_tile<P, P::kStreamed>(shared.streamed(stage, 1), block.values(qkv), 0, from);
     };
-    start_tile<P, P::kBlockRows>(shared.own(0), block.queries(qkv), block.first);
-    start_tile<P, P::kBlockRows>(shared.own(1), block.outputs(dy), block.first);
+    start_tile<P, P::kBlockRows>(shared.own(0), block.queries(qkv), 0, block.first);
+    start_tile<P, P::kBlockRows>(shared.own(1), block.outputs(dy), 0, block.first);
     start(0, 0, block.streamed.first);
 
     // The four lanes of a row share out its packs.
@@ -222,7 +226,7 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksAtOnce)
         }
         terms[i].y = -warp_reduce<Sum, 4>(delta);
         const int t = block.warp_first + lane_row(i);
-        if (t < problem.T && lane() % 4 == 0) query_terms[block.by_head(t, block.head)] = terms[i];
+        if (t < problem.T && lane() % 4 == 0) query_terms[block.by_head(t)] = terms[i];
     }
     const OwnRows<P> q(shared.own(0) + block.warp_row), dout(shared.own(1) + block.warp_row);
 
@@ -246,16 +250,17 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksAtOnce)
     static_assert(P::kStreamed <= P::kThreads);
     auto& shared = shared_memory<Shared<P, 2>>();
     const Block<P, Owns::Keys> block(problem);
+    const float2* first_terms = whole(query_terms + block.by_head(0));
     const auto start = [&](int stage, int later, int from) {
-        start_tile<P, P::kStreamed>(shared.streamed(stage, 0), block.queries(qkv, later), from);
-        start_tile<P, P::kStreamed>(shared.streamed(stage, 1), block.outputs(dy, later), from);
+        start_tile<P, P::kStreamed>(shared.streamed(stage, 0), block.queries(qkv), later, from);
+        start_tile<P, P::kStreamed>(shared.streamed(stage, 1), block.outputs(dy), later, from);
         if (const int i = thread_in_block(); i < P::kStreamed) {
             start_copy<sizeof(float2)>(reinterpret_cast<float2*>(shared.query_terms[stage]) + i,
-                                       query_terms + block.by_head(min(from + i, problem.T - 1), block.head + later));
+                                       first_terms + uint32_t(later * problem.T + min(from + i, problem.T - 1)));
         }
     };
-    start_tile<P, P::kBlockRows>(shared.own(0), block.keys(qkv), block.first);
-    start_tile<P, P::kBlockRows>(shared.own(1), block.values(qkv), block.first);
+    start_tile<P, P::kBlockRows>(shared.own(0), block.keys(qkv), 0, block.first);
+    start_tile<P, P::kBlockRows>(shared.own(1), block.values(qkv), 0, block.first);
     start(0, 0, block.streamed.first);
     if (P::kKeeps) finish_copies();
     const OwnRows<P> k(shared.own(0) + block.warp_row), v(shared.own(1) + block.warp_row);

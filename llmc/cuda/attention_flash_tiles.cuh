@@ -24,12 +24,33 @@ __device__ __forceinline__ int lane() { return int(threadIdx.x % kWarp); }
 __device__ __forceinline__ int lane_row(int i) { return 8 * i + lane() / 4; }
 __device__ __forceinline__ int lane_column(int j) { return j / 2 * 8 + lane() % 4 * 2 + j % 2; }
 
+// Keeps the compiler from taking a sum apart. It would hold each term in a register, and add them up in the loop.
+template <class T>
+__device__ __forceinline__ T whole(T value) {
+#ifdef __CUDA_ARCH__
+    if constexpr (std::is_pointer_v<T>) {
+        asm("" : "+l"(value));
+        __builtin_assume(__isGlobal(value));
+    } else {
+        asm("" : "+r"(value));
+    }
+#endif
+    return value;
+}
+
 // In shared memory. A row is an odd number of 16 bytes long, so any eight neighbours start in different banks. Unlike a
 // swizzle, this suits every head size, and leaves each address a constant away from the lane's first.
 template <int D>
 struct alignas(16) Row {
     bf16 at[D + kPack];
 };
+
+// The rows as one lane sees them, whose element (0, 0) is their (row, column).
+template <int D>
+__device__ __forceinline__ Row<D>* shifted(Row<D>* rows, int row, int column) {
+    const int bytes = whole(row * int{sizeof(Row<D>)} + column * int{sizeof(bf16)});
+    return reinterpret_cast<Row<D>*>(reinterpret_cast<char*>(rows) + bytes);
+}
 
 // `Owned` matrices of own rows, and two stages of two streamed tiles. Own rows that move on to registers only pass
 // through, where the second stage will be.
@@ -58,32 +79,29 @@ struct Head {
 };
 
 // Shares out the packs of a tile among `Threads`, eight to a row. Calls move(row, the pack in the tile, the pack in the
-// head's row first + row). The head's last row stands in for those past it.
+// head's row first + row). The last row stands in for those past it. With `later`, the head is so many further on.
 template <int Threads, int Count, int D, class T, class Move>
-__device__ __forceinline__ void for_each_pack_of(Row<D>* tile, Head<T> head, int first, Move move) {
+__device__ __forceinline__ void for_each_pack_of(Row<D>* tile, Head<T> head, int later, int first, Move move) {
     constexpr int kLanes = 8, kRowsAtOnce = Threads / kLanes;
     static_assert(Count % kRowsAtOnce == 0);
     const int row = int(threadIdx.x % Threads / kLanes), column = int(threadIdx.x % kLanes) * kPack;
-    head.data += column;
-#ifdef __CUDA_ARCH__
-    asm("" : "+l"(head.data));  // or the compiler would add up its terms again for every row
-    __builtin_assume(__isGlobal(head.data));
-#endif
+    head.data = whole(whole(head.data + column) + later * D);
+    tile = shifted(tile, row, column);
 #pragma unroll
     for (int r = 0; r < Count; r += kRowsAtOnce) {
         T* in_head = head.row(min(first + row + r, head.rows - 1));
 #pragma unroll
         for (int c = 0; c < D; c += kLanes * kPack) {
-            if (c + kLanes * kPack <= D || c + column < D) move(row + r, &tile[row + r].at[column + c], in_head + c);
+            if (c + kLanes * kPack <= D || c + column < D) move(row + r, &tile[r].at[c], in_head + c);
         }
     }
 }
 
 // The whole block copies.
 template <class P, int Count>
-__device__ __forceinline__ void start_tile(Row<P::kD>* tile, Head<const bf16> from, int first) {
+__device__ __forceinline__ void start_tile(Row<P::kD>* tile, Head<const bf16> from, int later, int first) {
     for_each_pack_of<P::kThreads, Count>(
-        tile, from, first, [](int /*row*/, bf16* to, const bf16* pack) { start_copy<sizeof(uint4)>(to, pack); });
+        tile, from, later, first, [](int /*row*/, bf16* to, const bf16* pack) { start_copy<sizeof(uint4)>(to, pack); });
 }
 
 // A lane's share of (the warp's rows) x Columns: element (i, j) lies in lane_row(i) and lane_column(j).
@@ -119,7 +137,7 @@ using Scores = Sums<P, P::kStep>;
 template <class P>
 class OwnRows {
 public:
-    __device__ __forceinline__ explicit OwnRows(const Row<P::kD>* rows) : rows_(rows) {
+    __device__ __forceinline__ explicit OwnRows(Row<P::kD>* rows) : rows_(shifted(rows, lane() % 16, lane() / 16 * 8)) {
         if constexpr (P::kKeeps) {
 #pragma unroll
             for (int slab = 0; slab < P::kSlabs; slab++) {
@@ -135,7 +153,7 @@ public:
 
 private:
     __device__ __forceinline__ Fragment read(int slab, int d) const {
-        return load_blocks<false>(&rows_[slab * kSlab + lane() % 16].at[d + lane() / 16 * 8]);
+        return load_blocks<false>(&rows_[slab * kSlab].at[d]);
     }
 
     const Row<P::kD>* rows_;
@@ -144,7 +162,8 @@ private:
 
 // scores += own streamed^T
 template <class P>
-__device__ __forceinline__ void add_dot_rows(Scores<P>& scores, const OwnRows<P>& own, const Row<P::kD>* streamed) {
+__device__ __forceinline__ void add_dot_rows(Scores<P>& scores, const OwnRows<P>& own, Row<P::kD>* streamed) {
+    streamed = shifted(streamed, lane() / 16 * 8 + lane() % 8, lane() & 8);
 #pragma unroll
     for (int d = 0; d < P::kD; d += 16) {
         Fragment a[P::kSlabs];
@@ -152,7 +171,7 @@ __device__ __forceinline__ void add_dot_rows(Scores<P>& scores, const OwnRows<P>
         for (int slab = 0; slab < P::kSlabs; slab++) a[slab] = own.at(slab, d);
 #pragma unroll
         for (int n = 0; n < P::kStep; n += 16) {
-            const Fragment b = load_blocks<false>(&streamed[n + lane() / 16 * 8 + lane() % 8].at[d + (lane() & 8)]);
+            const Fragment b = load_blocks<false>(&streamed[n].at[d]);
 #pragma unroll
             for (int slab = 0; slab < P::kSlabs; slab++) {
                 multiply_add(scores.blocks[slab][n / 8], a[slab], b.words[0], b.words[1]);
@@ -164,8 +183,8 @@ __device__ __forceinline__ void add_dot_rows(Scores<P>& scores, const OwnRows<P>
 
 // sum += weights streamed
 template <class P>
-__device__ __forceinline__ void add_weighted_rows(Sums<P, P::kD>& sum, const Scores<P>& weights,
-                                                  const Row<P::kD>* streamed) {
+__device__ __forceinline__ void add_weighted_rows(Sums<P, P::kD>& sum, const Scores<P>& weights, Row<P::kD>* streamed) {
+    streamed = shifted(streamed, lane() % 16, lane() / 16 * 8);
 #pragma unroll
     for (int n = 0; n < P::kStep; n += 16) {
         Fragment a[P::kSlabs];
@@ -173,7 +192,7 @@ __device__ __forceinline__ void add_weighted_rows(Sums<P, P::kD>& sum, const Sco
         for (int slab = 0; slab < P::kSlabs; slab++) a[slab] = weights.rounded(slab, n);
 #pragma unroll
         for (int d = 0; d < P::kD; d += 16) {
-            const Fragment b = load_blocks<true>(&streamed[n + lane() % 16].at[d + lane() / 16 * 8]);
+            const Fragment b = load_blocks<true>(&streamed[n].at[d]);
 #pragma unroll
             for (int slab = 0; slab < P::kSlabs; slab++) {
                 multiply_add(sum.blocks[slab][d / 8], a[slab], b.words[0], b.words[1]);
@@ -195,7 +214,7 @@ __device__ __forceinline__ void store_rows(Head<bf16> to, int first, Sums<P, P::
         }
     }
     __syncwarp();
-    for_each_pack_of<kWarp, P::kWarpRows>(through, to, first, [&](int row, const bf16* pack, bf16* place) {
+    for_each_pack_of<kWarp, P::kWarpRows>(through, to, 0, first, [&](int row, const bf16* pack, bf16* place) {
         const uint4 words = fetch(pack).words[0];
         if (first + row < to.rows) store_words(place, words);
     });

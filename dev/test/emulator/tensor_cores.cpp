@@ -10,7 +10,8 @@ constexpr unsigned kWarp = 32, kRowBytes = 16, kBankBytes = 128;
 
 // What the lanes of a warp give to one instruction.
 struct Operands {
-    float a[16][16], b[16][8];
+    float a[16][16], b[16][8], product[16][8];
+    bool multiplied;
     uint16_t rows[kWarp][8];
     uintptr_t addresses[kWarp];
 };
@@ -52,12 +53,19 @@ void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2])
     const unsigned group = threadIdx.x % kWarp / 4, pair = threadIdx.x % 4 * 2;
     for (unsigned i = 0; i < 8; i++) all.a[group + (i % 4 < 2 ? 0 : 8)][pair + i % 2 + (i < 4 ? 0 : 8)] = element(a, i);
     for (unsigned i = 0; i < 4; i++) all.b[pair + i % 2 + (i < 2 ? 0 : 8)][group] = element(b, i);
+    all.multiplied = false;
     __syncwarp();
-    for (unsigned i = 0; i < 4; i++) {
-        float sum = 0;
-        for (unsigned k = 0; k < 16; k++) sum += all.a[group + (i < 2 ? 0 : 8)][k] * all.b[k][pair + i % 2];
-        c[i] += gain * sum;
+
+    // The first lane to go on does the whole product, which is several times as quick as each doing its part.
+    for (unsigned m = 0; m < 16 && !all.multiplied; m++) {
+        float sums[8] = {};
+        for (unsigned k = 0; k < 16; k++) {
+            for (unsigned n = 0; n < 8; n++) sums[n] += all.a[m][k] * all.b[k][n];
+        }
+        memcpy(all.product[m], sums, sizeof sums);
     }
+    all.multiplied = true;
+    for (unsigned i = 0; i < 4; i++) c[i] += gain * all.product[group + (i < 2 ? 0 : 8)][pair + i % 2];
 }
 
 void ldmatrix_x4(uint32_t (&r)[4], const void* row, bool trans) {
