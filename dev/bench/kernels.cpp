@@ -1,9 +1,12 @@
 // Times each op of a training step beside its roofline: the time that its arithmetic takes at the device's peak, or
 // its memory traffic at the device's bandwidth, whichever is longer. It takes the trainer's -e, -b, -t, -ge and --tune.
+// `bench_kernels attention` times only attention, on text and on packed records, with the kernel that --attention
+// names.
 #include <algorithm>
 #include <deque>
 
 #include "dev/test/story.h"
+#include "llmc/model/documents.h"
 #include "llmc/train/mfu.h"
 
 namespace llmc {
@@ -23,18 +26,29 @@ public:
           B_(options.batch.value_or(kDefaultBatch)),
           T_(std::min(options.seq_len.value_or(kDefaultSeqLen), model_.context)),
           N_(B_ * T_),
-          ops_(device_, ops_config(options)) {
+          ops_(device_, ops_config(options)) {}
+
+    void report_attention() {
+        say("{} with {}; {}, B {}, T {}\n", device_.name(), ops_.describe(), model_.descriptor(), B_, T_);
+        AttentionActivations a = attention_activations();
+        const Out<2> dy = random(N_, model_.channels), dqkv = random(N_, 3 * model_.channels);
+        for (const char* rows : {"text", "records"}) {
+            const double forward = seconds([&] { ops_.attention(a); });
+            const double backward = seconds([&] { ops_.attention_backward(dqkv, dy, a, {}); });
+            say("{}: forward {:.4g} ms, backward {:.4g} ms\n", rows, 1e3 * forward, 1e3 * backward);
+            a.documents = records();
+        }
+    }
+
+    void report_step(Tune tune) {
         add_products();
         add_norms_and_attention();
         add_ends();
-        if (options.tune == Tune::On) {
+        if (tune == Tune::On) {
             ops_.tune([&] {
                 for (const Case& c : cases_) c.run();
             });
         }
-    }
-
-    void report() {
         std::vector<double> times;
         double best_flops = 0, total = 0, total_roofline = 0;
         for (const Case& c : cases_) {
@@ -132,6 +146,20 @@ private:
         add_product("head", head_rows_, C, round_up(model_.padded_vocabulary, 8), ceil_div(N_, head_rows_));
     }
 
+    AttentionActivations attention_activations() {
+        return {random(N_, 3 * model_.channels), random(N_, model_.channels), random<float>(B_, model_.heads, T_)};
+    }
+
+    // About eight to a row.
+    Documents records() {
+        Batch batch(B_, T_);
+        for (int64_t n = 0; n < N_; n++) {
+            batch.positions[n] = n % T_ == 0 || rng_.next() % T_ < 7 ? 0 : batch.positions[n - 1] + 1;
+        }
+        const Span<float> table = random<float>(kDocumentTableWords * N_);
+        return upload_documents(device_, {reinterpret_cast<int32_t*>(table.data), table.shape}, batch);
+    }
+
     void add_norms_and_attention() {
         const int64_t C = model_.channels, L = model_.layers;
         const NormActivations norm{random(N_, C), random(N_, C), random<float>(N_, 2)};
@@ -143,7 +171,7 @@ private:
         cases_.push_back({"LayerNorm backward", 0, row_bytes(4 * C), 2 * L + 1,
                           [=, dbias = grad(C)] { ops_.branch_layernorm_backward(dx, dbias, dw, x, norm, w); }});
 
-        const AttentionActivations a{random(N_, 3 * C), random(N_, C), random<float>(B_, model_.heads, T_)};
+        const AttentionActivations a = attention_activations();
         const double flops = 2 * double(N_) * double(T_ * C);  // two products, of which the mask leaves half
         cases_.push_back({"attention", flops, row_bytes(4 * C), L, [=] { ops_.attention(a); }});
         cases_.push_back({"attention backward", 2.5 * flops, row_bytes(8 * C), L,
@@ -215,7 +243,10 @@ private:
 
 int main(int argc, char** argv) {
     using namespace llmc;
-    return run_with_flags(argc, argv, kGPT2, [](const CommandLine& line) {
-        Bench(parse_descriptor(line.options.model.value_or("d12"), kGPT2.sizes), line.options).report();
+    const bool attention = argc > 1 && argv[1] == std::string("attention");
+    if (attention) std::swap(argv[0], argv[1]), argc--, argv++;
+    return run_with_flags(argc, argv, kGPT2, [&](const CommandLine& line) {
+        Bench bench(parse_descriptor(line.options.model.value_or("d12"), kGPT2.sizes), line.options);
+        attention ? bench.report_attention() : bench.report_step(line.options.tune);
     });
 }

@@ -21,6 +21,14 @@ def card() -> str:
     return f"{name}, {mib} MiB, {watts} W, driver {driver}"
 
 
+def generation() -> int | None:
+    """The major number of the card's compute capability."""
+    try:
+        return int(float(gpu_memory.query("compute_cap")[0]))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
+
+
 def card_count() -> int:
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return len(visible.split(","))

@@ -20,7 +20,7 @@ FALLBACK = re.compile(r".*our own.*")
 
 
 def require_cudnn(session: Session, output: trainer.Output) -> None:
-    """Our own kernel gives the same results without tensor cores, so a fallback would pass every other check."""
+    """Our own kernels give the same results more slowly, so a fallback would pass every other check."""
     fallback = FALLBACK.search(output.messages)
     libraries = output.setting("libraries")
     session.require("attention", fallback[0] if fallback else libraries, "cuDNN", not fallback and "cuDNN" in libraries)
@@ -123,14 +123,20 @@ def packed_records(session: Session) -> None:
         for row in range(rows)
     ]
     steps = []
-    for name, shard_rows in ("packed", packed), ("alone", [[record] for row in packed for record in row]):
+    alone = [[record] for row in packed for record in row]
+    for name, shard_rows, kernel in ("packed", packed, "auto"), ("packed", packed, "own"), ("alone", alone, "auto"):
         shard = session.folder / f"{name}.bin"
         trainer.write_records(shard, shard_rows, seq_len)
-        flags = f"-b {len(shard_rows)} -t {seq_len} -x 1 -v 0 -s 0 --tune off"
+        flags = f"-b {len(shard_rows)} -t {seq_len} -x 1 -v 0 -s 0 --tune off --attention {kernel}"
         steps.append(session.train(flags, "-e", model, "-i", shard))
     require_cudnn(session, steps[0])
-    session.require_close("loss beside that of the records alone", steps[0].losses(), steps[1].losses(), 0.005)
-    session.require_close("gradient norm beside theirs", steps[0].norms(), steps[1].norms(), 0.02, relative=True)
+    fallback = FALLBACK.search(steps[1].messages)
+    session.require("--attention own", fallback[0] if fallback else "no fallback", "no fallback", not fallback)
+    for step, label in (steps[0], ""), (steps[1], " with --attention own"):
+        session.require_close(f"loss{label} beside that of the records alone", step.losses(), steps[2].losses(), 0.005)
+        session.require_close(
+            f"gradient norm{label} beside theirs", step.norms(), steps[2].norms(), 0.02, relative=True
+        )
 
 
 def odd_batch(session: Session) -> None:

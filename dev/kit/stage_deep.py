@@ -11,11 +11,18 @@ import goldens
 import machine
 import trainer
 from session import KIT, TOY, TOY_MODEL, TOY_TESTS, TRAINER, Check, Session, Skipped
+from stage_check import FALLBACK
 
 PROFILER = KIT / "bin/profile_gpt2cu"
 # Under the sanitizer a kernel takes up to a hundred times as long, so the long and the card-filling tests stay out.
 SANITIZED_TESTS = "-*.MicroBatches*:*.LongAccumulation*:*.Init*:*TwoToThe32*:*Card*"
 FP8_TOLERANCE, LISTED_KERNELS = 0.02, 25
+# By the major compute capability. On Hopper, cuDNN has instructions that our kernel does not use.
+ATTENTION_TARGETS = {8: 0.85, 9: 0.6}
+ATTENTION_SHAPES = {
+    size: f"-e gpt2:l1,c{heads * size},h{heads} -b 32 -t 1024"
+    for size, heads in [(64, 12), (80, 16), (96, 16), (128, 16)]
+}
 
 
 def sanitize(session: Session, name: str, tool: str, command: trainer.Command) -> trainer.Output:
@@ -153,11 +160,36 @@ def rooflines(session: Session) -> None:
     session.result.listing = session.run([KIT / "bin/bench_kernels", *flags]).text
 
 
+def attention(session: Session) -> None:
+    """A rate is that of a forward and a backward pass together."""
+    target = ATTENTION_TARGETS.get(machine.generation() or 0)
+
+    def milliseconds(shape: str, kernel: str) -> list[float]:
+        flags = session.flags(f"{shape} --attention {kernel}", f"-e {TOY_MODEL} -b 1")
+        output = session.run([KIT / "bin/bench_kernels", "attention", *flags])
+        session.result.listing += output.text
+        if not session.toy:
+            fallback, wanted = FALLBACK.search(output.messages), "tensor cores" if kernel == "own" else "cuDNN"
+            found = fallback[0] if fallback else output.text.splitlines()[0]
+            session.require(f"kernel with --attention {kernel}", found, wanted, not fallback and wanted in found)
+        return [float(a) + float(b) for a, b in re.findall(r"forward (\S+) ms, backward (\S+) ms", output.text)]
+
+    for size, shape in list(ATTENTION_SHAPES.items())[: session.pick(len(ATTENTION_SHAPES), 1)]:
+        (ours, records), (cudnn, _) = milliseconds(shape, "own"), milliseconds(shape, "auto")
+        name, value = f"ours over cuDNN, heads of {size}", f"{cudnn / ours:.2f} ({ours:.3g} ms, and {cudnn:.3g} ms)"
+        if target:
+            session.aim(name, value, f"at least {target:.2f}", cudnn / ours >= target)
+        else:
+            session.record(name, value)
+        session.aim("our time for records over text", f"{records / ours:.2f}", "at most 1", records <= ours)
+
+
 CHECKS = [
     Check("nccl", "two ranks match one, at each -z", nccl, 30, 100),
     Check("memcheck-train", "compute-sanitizer's memcheck on training steps", sanitize_training, 40, 100),
     Check("fp8-loss", "FP8 learns as well as BF16", fp8_loss, 80, 160),
     Check("rooflines", "each op of d12 beside its roofline", rooflines, 20, 60),
+    Check("attention", "our attention beside cuDNN's", attention, 30, 90),
     Check("ncu", "a d12 step's kernels, by Nsight Compute", nsight_compute, 40, 100),
     Check("nsys", "a d12 step's kernels, by Nsight Systems", nsight_systems, 20, 60),
     Check("racecheck", "compute-sanitizer's racecheck on the op tests", partial(sanitize_ops, "racecheck"), 60, 180),

@@ -118,7 +118,7 @@ def packed_records(session: Session) -> None:
     require_cudnn(session, ours.output)
     share = ours.seconds / text.seconds - 1
     value = f"{share:+.2%} ({1000 * ours.seconds:.0f} ms, and {1000 * text.seconds:.0f} ms)"
-    session.aim("a step of records beside one of text", value, f"at most {OPTION_TARGET:.0%}", share <= OPTION_TARGET)
+    session.aim("a step of records beside one of text", value, "at most 0%", share <= 0)
 
 
 def offload(session: Session) -> None:

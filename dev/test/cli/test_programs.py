@@ -116,4 +116,4 @@ def test_compute_sanitizer_is_clean(build, tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not installed")
     under = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
-    run_tests(f"{build}/test_gpt2", "--gtest_filter=-*.MicroBatches*:*.Init*:FullCard*", under=under)
+    run_tests(f"{build}/test_gpt2", "--gtest_filter=-*.MicroBatches*:*.Init*:*FullCard*", under=under)
