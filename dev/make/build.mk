@@ -4,6 +4,7 @@
 #   model-fp32, -bf16       llmc/model, which knows the precision; and model-checked-fp32, -bf16
 #   cpu, cpu-checked        the CPU back end in FP32
 #   cpu-bf16, cpu-checked-bf16  the same in BF16
+#   cpu-avx2                cpu without its loops for AVX-512, for benchmarks
 #   cuda-bf16, cuda-fp32    the CUDA back end
 #   emulated-bf16, -fp32    the same CUDA sources on dev/test/emulator
 #   emulated-fast           the same in BF16, optimised, for benchmarks of the loss
@@ -44,6 +45,7 @@ flags_model-checked-fp32 := $(CHECKED)
 flags_model-checked-bf16 := $(CHECKED) -DLLMC_BF16
 flags_cpu = $(RELEASE) $(BLAS_FLAGS)
 flags_cpu-checked = $(CHECKED) $(BLAS_FLAGS)
+flags_cpu-avx2 = $(flags_cpu) -DLLMC_AVX2_LOOPS
 flags_cpu-bf16 = $(flags_cpu) -DLLMC_BF16
 flags_cpu-checked-bf16 = $(flags_cpu-checked) -DLLMC_BF16
 flags_cuda-bf16 = $(RELEASE) -DLLMC_BF16
@@ -70,7 +72,7 @@ CHECKED_HOST_OBJECTS := $(call objects,host-checked,$(call unity,$(HOST_UNITS)) 
 EMULATOR_OBJECTS := $(call objects,emulated-fp32,$(EMULATOR_SOURCES)) $(call objects,host-checked,$(NO_MPI))
 kernels = $(call objects,$1,$(call unity,llmc/$(if $(filter cpu%,$1),cpu,cuda)))
 
-$(foreach b,cpu cpu-bf16,$(eval objects_$b := $(HOST_OBJECTS) $(call kernels,$b) build/cpu/comm.o build/host/mpi.o))
+$(foreach b,cpu cpu-avx2 cpu-bf16,$(eval objects_$b := $(HOST_OBJECTS) $(call kernels,$b) build/cpu/comm.o build/host/mpi.o))
 $(foreach b,cpu-checked cpu-checked-bf16,$(eval objects_$b := $(CHECKED_HOST_OBJECTS) $(call kernels,$b) $(call objects,host-checked,$(ONE_RANK))))
 $(foreach b,cuda-bf16 cuda-fp32,$(eval objects_$b := build/$b/cudnn.o $(call kernels,$b) $(HOST_OBJECTS) build/$b/comm.o build/host/mpi.o))
 $(foreach b,emulated-bf16 emulated-fp32,$(eval objects_$b := $(call kernels,$b) $(CHECKED_HOST_OBJECTS) $(EMULATOR_OBJECTS)))
@@ -80,7 +82,7 @@ objects_emulated-fast := $(call kernels,emulated-fast) $(HOST_OBJECTS) $(call ob
 checked = $(if $(filter cpu-checked% emulated-bf16 emulated-fp32,$1),-checked)
 precision_of = $(if $(filter %bf16 %fast,$1),bf16,fp32)
 story = $(call objects,host$(call checked,$1),$2.cu)
-BUILDS := cpu cpu-bf16 cpu-checked cpu-checked-bf16 cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32 emulated-fast
+BUILDS := cpu cpu-avx2 cpu-bf16 cpu-checked cpu-checked-bf16 cuda-bf16 cuda-fp32 emulated-bf16 emulated-fp32 emulated-fast
 $(foreach b,$(BUILDS),$(eval objects_$b += $(call objects,model$(call checked,$b)-$(call precision_of,$b),$(call unity,llmc/model))))
 
 # The probes' findings are read when a recipe runs, so a build probes only for what it uses.
@@ -88,6 +90,7 @@ found = $(shell sed -n 's/^$2=//p' build/$1.found)
 BLAS_FLAGS = $(call found,blas,FLAGS)
 libraries_cpu = $(call found,blas,LIBRARIES) $(call found,mpi,LIBRARIES)
 libraries_cpu-checked = $(call found,blas,LIBRARIES) $(CHECKED_LINK)
+libraries_cpu-avx2 = $(libraries_cpu)
 libraries_cpu-bf16 = $(libraries_cpu)
 libraries_cpu-checked-bf16 = $(libraries_cpu-checked)
 libraries_cuda-bf16 = $(call found,cuda-bf16,LIBRARIES) $(call found,mpi,LIBRARIES)
@@ -153,7 +156,7 @@ build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
 endef
 
 $(foreach b,host host-checked model-fp32 model-bf16 model-checked-fp32 model-checked-bf16 emulated-bf16 emulated-fp32 emulated-fast,$(eval $(call compile_rule,$b,compiler)))
-$(foreach b,cpu cpu-bf16 cpu-checked cpu-checked-bf16,$(eval $(call compile_rule,$b,blas)))
+$(foreach b,cpu cpu-avx2 cpu-bf16 cpu-checked cpu-checked-bf16,$(eval $(call compile_rule,$b,blas)))
 $(foreach b,cuda-bf16 cuda-fp32,$(eval $(call compile_rule,$b,$b))$(eval $(call cuda_rules,$b)))
 $(foreach b,$(BUILDS),$(eval $(call link_rule,$b)))
 

@@ -6,7 +6,7 @@
 namespace llmc {
 namespace {
 
-constexpr int64_t kBand = 64;
+constexpr int64_t kBand = 64, kEnoughGroups = 16;
 
 // Where one head of one sequence lies.
 struct Head {
@@ -55,14 +55,10 @@ void scatter(floatX* to, int64_t stride, const float* rows, int64_t count, int64
     for (int64_t t = 0; t < count; t++) store_row(to + t * stride, rows + t * D, D);
 }
 
-void hide_others(float* scores, Range visible, int64_t width) {
-    std::fill(scores, scores + visible.begin, -INFINITY);
-    std::fill(scores + visible.end, scores + width, -INFINITY);
-}
-
 // Turns the `visible` scores into probabilities and the rest into 0. Returns the log of the denominator.
 LLMC_VECTORIZED float softmax_row(float* scores, float scale, Range visible, int64_t width) {
-    hide_others(scores, visible, width);
+    std::fill(scores, scores + visible.begin, -INFINITY);
+    std::fill(scores + visible.end, scores + width, -INFINITY);
     const float largest = max_of(scores, width);
     for (int64_t j = 0; j < width; j++) scores[j] = exp_approx((scores[j] - largest) * scale);
     const float sum = sum_of(width, [&](int64_t j) { return scores[j]; }), inverse = 1 / sum;
@@ -70,16 +66,33 @@ LLMC_VECTORIZED float softmax_row(float* scores, float scale, Range visible, int
     return largest * scale + logf(sum);
 }
 
-// From the scores and the probabilities' gradients `dp`, makes the probabilities `p` and the scores' gradients `ds`.
-LLMC_VECTORIZED void softmax_backward_row(floatX* __restrict p, floatX* __restrict ds, float* __restrict scores,
-                                          const float* __restrict dp, float scale, float lse, Range visible,
-                                          int64_t width) {
-    hide_others(scores, visible, width);
-    for (int64_t j = 0; j < width; j++) scores[j] = exp_approx(scores[j] * scale - lse);
-    const float mean = sum_of(width, [&](int64_t j) { return scores[j] * dp[j]; });
-    for (int64_t j = 0; j < width; j++) {
-        store(p[j], scores[j]);
-        store(ds[j], scores[j] * (dp[j] - mean) * scale);
+// From the scores and the probabilities' gradients `dp`, makes the probabilities `p` and the scores' gradients `ds`,
+// which may take their places. All have a row for each key, and kBand columns for the `queries` from `first` on.
+LLMC_VECTORIZED void softmax_backward(floatX* p, floatX* ds, float* scores, const float* dp, const Head& h,
+                                      int64_t first, int64_t queries) {
+    const int64_t key = h.first_key(first), keys = first + queries - key;
+    const float scale = h.scale;
+    float lse[kBand], mean[kBand] = {};
+    int32_t begin[kBand], end[kBand];
+    for (int64_t i = 0; i < queries; i++) {
+        const Range visible = h.visible(first + i, key);
+        lse[i] = h.lse(first + i), begin[i] = int32_t(visible.begin), end[i] = int32_t(visible.end);
+    }
+    for (int32_t j = 0; j < keys; j++) {
+#pragma omp simd
+        for (int64_t i = 0; i < queries; i++) {
+            const int64_t at = j * kBand + i;
+            const uint32_t seen = -uint32_t((begin[i] <= j) & (j < end[i]));
+            scores[at] = bit_cast<float>(bit_cast<uint32_t>(exp_approx(scores[at] * scale - lse[i])) & seen);
+            mean[i] += scores[at] * dp[at];
+        }
+    }
+    for (int64_t row = 0; row < keys * kBand; row += kBand) {
+#pragma omp simd
+        for (int64_t i = 0; i < queries; i++) {
+            store(ds[row + i], scores[row + i] * (dp[row + i] - mean[i]) * scale);
+            store(p[row + i], scores[row + i]);
+        }
     }
 }
 
@@ -99,37 +112,38 @@ void head_forward(floatX* y, const floatX* qkv, const Head& h) {
     }
 }
 
-// The query heads that read one key head add to its gradients in turn.
-void group_backward(floatX* dqkv, const floatX* dy, const AttentionActivations& a, const AttentionShape& s,
-                    int64_t group) {
+// Makes the gradients of `heads` query heads from `first_head` on, which read one key head. `dk` is room for what they
+// add to that head's gradients: T rows for the keys, and then T for the values.
+void heads_backward(floatX* dqkv, float* dk, const floatX* dy, const AttentionActivations& a, const AttentionShape& s,
+                    int64_t first_head, int64_t heads) {
     const floatX* qkv = a.qkv.data;
-    const int64_t T = s.T, D = s.D, stride = s.qkv_width(), heads = s.H / s.K;
-    const Head lead(a, s, group * heads);
+    const int64_t T = s.T, D = s.D, stride = s.qkv_width();
+    const Head lead(a, s, first_head);
     thread_local Scratch scratch[4];
     const floatX *k = gather<floatX>(qkv + lead.k, lead, scratch[0]),
                  *v = gather<floatX>(qkv + lead.v, lead, scratch[1]);
-    float *dq = scratch[2].get(kBand * D + 2 * T * (D + kBand)), *dk = dq + kBand * D, *dv = dk + T * D;
-    float *scores = dv + T * D, *dp = scores + kBand * T;
-    floatX *p = scratch[3].get<floatX>(2 * kBand * T), *ds = p + kBand * T;
+    float *dq = scratch[2].get(kBand * (D + 2 * T)), *dv = dk + T * D;
+    float *scores = dq + kBand * D, *dp = scores + kBand * T;
+    floatX *p = kPrecision == DType::FP32 ? reinterpret_cast<floatX*>(scores) : scratch[3].get<floatX>(2 * kBand * T),
+           *ds = p + kBand * T;
     // The last band goes first, and overwrites dk and dv for its keys. The other bands add to them.
     const int64_t last = (T - 1) / kBand * kBand;
     for (float* sums : {dk, dv}) std::fill_n(sums, lead.first_key(last) * D, 0.F);
     for (int64_t turn = 0, bands = last / kBand + 1; turn < heads * bands; turn++) {
-        const Head h(a, s, group * heads + turn / bands);
+        const Head h(a, s, first_head + turn / bands);
         const int64_t first = last - turn % bands * kBand;
         const int64_t rows = std::min(kBand, T - first), key = h.first_key(first), keys = first + rows - key;
-        const Matrix q(qkv + h.q + first * stride, stride), dout(dy + h.y + first * h.C, h.C);
-        gemm(scores, keys, {q, {k + key * D, D, true}, rows, keys, D});
-        gemm(dp, keys, {dout, {v + key * D, D, true}, rows, keys, D});
-        for (int64_t t = first, at = 0; t < first + rows; t++, at += keys)
-            softmax_backward_row(p + at, ds + at, scores + at, dp + at, h.scale, h.lse(t), h.visible(t, key), keys);
-        gemm(dq, D, {{ds, keys}, {k + key * D, D}, rows, D, keys});
-        gemm(dk + key * D, D, {{ds, keys, true}, q, keys, D, rows, turn > 0});
-        gemm(dv + key * D, D, {{p, keys, true}, dout, keys, D, rows, turn > 0});
+        // A product packs its second factor. With a row of scores for each key, that is mostly the band, which is
+        // small.
+        const floatX *q = qkv + h.q + first * stride, *dout = dy + h.y + first * h.C;
+        gemm(scores, kBand, {{k + key * D, D}, {q, stride, true}, keys, rows, D});
+        gemm(dp, kBand, {{v + key * D, D}, {dout, h.C, true}, keys, rows, D});
+        softmax_backward(p, ds, scores, dp, h, first, rows);
+        gemm(dq, D, {{ds, kBand, true}, {k + key * D, D}, rows, D, keys});
+        gemm(dk + key * D, D, {{ds, kBand}, {q, stride}, keys, D, rows, turn > 0});
+        gemm(dv + key * D, D, {{p, kBand}, {dout, h.C}, keys, D, rows, turn > 0});
         scatter(dqkv + h.q + first * stride, stride, dq, rows, D);
     }
-    scatter(dqkv + lead.k, stride, dk, T, D);
-    scatter(dqkv + lead.v, stride, dv, T, D);
 }
 
 // One new token is too little work for a library's packing to pay.
@@ -177,7 +191,30 @@ void Ops::attention(const AttentionActivations& a) {
 
 void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& a, Out<2> /*spare*/) {
     const auto s = AttentionShape::of(a);
-    parallel_for(s.B * s.K, [&](int64_t group) { group_backward(dqkv.data, dy.data, a, s, group); });
+    const int64_t groups = s.B * s.K, heads = s.H / s.K, size = s.T * s.D;
+    const auto store_sums = [&](int64_t group, const float* sums) {
+        const Head lead(a, s, group * heads);
+        scatter(dqkv.data + lead.k, lead.stride, sums, s.T, s.D);
+        scatter(dqkv.data + lead.v, lead.stride, sums + size, s.T, s.D);
+    };
+    thread_local Scratch scratch;
+    if (heads == 1 || groups >= kEnoughGroups) {
+        return parallel_for(groups, [&](int64_t group) {
+            float* sums = scratch.get(2 * size);
+            heads_backward(dqkv.data, sums, dy.data, a, s, group * heads, heads);
+            store_sums(group, sums);
+        });
+    }
+
+    // So few groups would leave threads idle. Each query head is a task, and their sums are added afterwards.
+    float* parts = scratch.get(groups * heads * 2 * size);
+    parallel_for(groups * heads,
+                 [&](int64_t head) { heads_backward(dqkv.data, parts + head * 2 * size, dy.data, a, s, head, 1); });
+    parallel_for(groups, [&](int64_t group) {
+        float* sums = parts + group * heads * 2 * size;
+        for (int64_t h = 1; h < heads; h++) add_array(sums, array_of(sums + h * 2 * size, 2 * size));
+        store_sums(group, sums);
+    });
 }
 
 }  // namespace llmc

@@ -37,9 +37,12 @@ void gemm(float* c, int64_t c_stride, const Gemm& g);
 using FinishRow = std::function<void(float* sums, int64_t offset, int64_t column, int64_t count)>;
 void parallel_gemm(const Array& c, const Gemm& g, const FinishRow& finish);
 
-// The two libraries. Both factors have one type, which for OpenBLAS is FP32.
+// Our own kernels, for FP32 factors on x86. The result depends on neither `simd` nor how c is cut into products.
+bool own_gemm(float* c, int64_t c_stride, const Gemm& g, Simd simd = widest_simd());  // false if it has none
+
+// The two libraries. OpenBLAS takes FP32 factors, and oneDNN takes BF16 ones.
 void openblas_gemm(float* c, int64_t c_stride, const Gemm& g);
 bool onednn_gemm(float* c, int64_t c_stride, const Gemm& g);  // false, with nothing done, if it has no fast kernel
-bool onednn_is_fast(DType dtype);
+bool onednn_is_fast();
 
 }  // namespace llmc

@@ -90,14 +90,17 @@ LLMC_INLINE float max_of(const T* values, int64_t count) {
 // e^x to about one unit in the last place, in a form that vectorises; NaN stays NaN.
 // Below e^-60 it is 0, which keeps slow subnormal numbers out of the products downstream.
 LLMC_INLINE float exp_approx(float x) {
-    constexpr float kLowest = -60, kHighest = 60, kRounder = 0x1.8p23F;
-    const float clamped = x < kLowest ? kLowest : (x > kHighest ? kHighest : x);
+    constexpr float kLimit = 60, kRounder = 0x1.8p23F;
+    // The choices are made on the bits. Given comparisons, GCC computes each case apart and then blends them all.
+    const auto bits = bit_cast<uint32_t>(x), sign = bits & 0x80000000;
+    const auto clamped = bit_cast<float>(sign | std::min(int32_t(bits - sign), bit_cast<int32_t>(kLimit)));
     const float shifted = clamped * 1.44269504F + kRounder;  // its low bits hold k = round(x / ln 2)
     const float k = shifted - kRounder;
     const float r = (clamped - k * 0.693359375F) + k * 2.12194440e-4F;  // ln 2 in two parts
     const float tail = 1.F / 6 + r * (1.F / 24 + r * (1.F / 120 + r * (1.F / 720 + r * (1.F / 5040))));
     const auto two_to_k = bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
-    return x < kLowest ? 0 : (1 + r + r * r * (0.5F + r * tail)) * two_to_k;
+    const auto result = bit_cast<uint32_t>((1 + r + r * r * (0.5F + r * tail)) * two_to_k);
+    return bit_cast<float>((result & -uint32_t{x >= -kLimit}) | -uint32_t{std::isnan(x)});
 }
 
 // The values as floats: the array itself if it is FP32, or else a widened copy in `buffer`.

@@ -32,7 +32,7 @@ LLMC_VECTORIZED void multiply_one_row(float* y, const float* x, const floatX* w,
 
 constexpr int64_t kFewRows = 32;
 
-// y^T = w x^T for a few tokens. oneDNN repacks only its second factor, so this way round it copies no weights.
+// y^T = w x^T for a few tokens. A product packs only its second factor, so this way round it copies no weights.
 void multiply_few_rows(In<2> x, const floatX* w, int64_t O, const FinishRow& finish) {
     constexpr int64_t kTaskOutputs = 96;
     const int64_t N = x.shape[0], I = x.shape[1];

@@ -1,4 +1,4 @@
-// Products through oneDNN 2 or 3, which generates a kernel for each shape. The build may go without the library.
+// BF16 products through oneDNN 2 or 3, which generates a kernel for each shape. The build may go without the library.
 #include "llmc/cpu/gemm.h"
 
 #ifdef LLMC_ONEDNN
@@ -33,8 +33,6 @@ Matmul make_matmul(const Matrix& result, const Gemm& g) {
     dnnl::primitive_attr attributes;
     attributes.set_post_ops(after);
     attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-    // The default comes from ONEDNN_DEFAULT_FPMATH_MODE, which may round FP32 factors to BF16.
-    attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
 #if DNNL_VERSION_MAJOR < 3
     const dnnl::matmul::primitive_desc plan({a, b, c}, attributes, engine(), /*allow_empty=*/true);
 #else
@@ -52,29 +50,29 @@ Matmul make_matmul(const Matrix& result, const Gemm& g) {
 
 }  // namespace
 
-// On x86, FP32 is faster than in OpenBLAS with AVX-512, and BF16 is slower than widening unless the CPU has it.
-bool onednn_is_fast(DType dtype) {
+// Unless the CPU has BF16 instructions, widening the factors is faster.
+bool onednn_is_fast() {
 #ifdef __x86_64__
-    const int needed = dtype == DType::FP32 ? dnnl_cpu_isa_avx512_core : dnnl_cpu_isa_avx512_core_bf16;
+    constexpr int kNeeded = dnnl_cpu_isa_avx512_core_bf16;
     static const int available = dnnl_get_effective_cpu_isa();
-    return (available & needed) == needed;
+    return widest_simd() == Simd::Avx512 && (available & kNeeded) == kNeeded;
 #else
     static const Matrix square(static_cast<bf16*>(nullptr), 64);
     static const bool has_bf16{make_matmul({static_cast<float*>(nullptr), 64}, {square, square, 64, 64, 64}).kernel};
-    return dtype == DType::BF16 && has_bf16;
+    return has_bf16;
 #endif
 }
 
 bool onednn_gemm(float* c, int64_t c_stride, const Gemm& g) {
-    if (!onednn_is_fast(g.a.values.dtype)) return false;
+    if (!onednn_is_fast()) return false;
     constexpr size_t kMostShapes = 1024;  // evaluation and generation can meet new ones without end
-    thread_local std::map<std::array<int64_t, 10>, Matmul> matmuls;
+    thread_local std::map<std::array<int64_t, 9>, Matmul> matmuls;
     thread_local dnnl::stream stream(engine());
     thread_local Scratch scratch;
 
     if (matmuls.size() > kMostShapes) matmuls.clear();
-    const auto [entry, is_new] = matmuls.try_emplace({g.m, g.n, g.k, g.adds, c_stride, g.a.stride, g.b.stride,
-                                                      g.a.transposed, g.b.transposed, size_of(g.a.values.dtype)});
+    const auto [entry, is_new] =
+        matmuls.try_emplace({g.m, g.n, g.k, g.adds, c_stride, g.a.stride, g.b.stride, g.a.transposed, g.b.transposed});
     Matmul& matmul = entry->second;
     if (is_new) matmul = make_matmul({c, c_stride}, g);
     if (!matmul.kernel) return false;
@@ -82,7 +80,7 @@ bool onednn_gemm(float* c, int64_t c_stride, const Gemm& g) {
     matmul.arguments[DNNL_ARG_WEIGHTS].set_data_handle(g.b.values.data);
     matmul.arguments[DNNL_ARG_DST].set_data_handle(c);
     matmul.arguments[DNNL_ARG_SCRATCHPAD].set_data_handle(scratch.get<std::byte>(matmul.scratch_bytes));
-    // oneDNN's FP32 kernels point the stack pointer into the heap, where a signal's frame would overwrite other data.
+    // Some oneDNN kernels point the stack pointer into the heap, where a signal's frame would overwrite other data.
     const HeldSignals held;
     matmul.kernel.execute(stream, matmul.arguments);
     stream.wait();
@@ -93,7 +91,7 @@ bool onednn_gemm(float* c, int64_t c_stride, const Gemm& g) {
 
 #else
 
-bool llmc::onednn_is_fast(DType /*dtype*/) { return false; }
+bool llmc::onednn_is_fast() { return false; }
 bool llmc::onednn_gemm(float* /*c*/, int64_t /*c_stride*/, const Gemm& /*g*/) { return false; }
 
 #endif

@@ -1,11 +1,8 @@
 // The CPU back end's set-up, and its one call into OpenBLAS.
 #include <cblas.h>
 
-#include <cstring>
-
 #include "llmc/base/error.h"
 #include "llmc/cpu/gemm.h"
-#include "llmc/random/normal.h"
 
 namespace llmc {
 
@@ -15,21 +12,18 @@ Ops::Ops(Device& device, const OpsConfig& config)
     : state_(new State{DeviceBuffer(device, workspace_bytes(config), "Muon's workspace"), config.exact_gelu}) {
     // Each of our threads calls OpenBLAS on a tile of its own, so the library must not start more.
     if (openblas_get_parallel() == OPENBLAS_THREAD) openblas_set_num_threads(1);
-    if (!onednn_is_fast(DType::FP32) && strcmp(openblas_get_corename(), "Prescott") == 0 &&
-        widest_simd() != Simd::Portable) {
-        notice("this OpenBLAS does not know this processor and uses its slowest kernels; set OPENBLAS_CORETYPE={}",
-               widest_simd() == Simd::Avx512 ? "SkylakeX" : "Haswell");
-    }
-    if (config.trains && kPrecision == DType::FP32 && onednn_is_fast(DType::BF16))
+    if (config.trains && kPrecision == DType::FP32 && onednn_is_fast())
         notice("this CPU has BF16 instructions, and trains faster with them: make train_gpt2bf16");
 }
 
 Ops::~Ops() = default;
 
 std::string Ops::describe() {
-    if (kPrecision == DType::BF16 && onednn_is_fast(DType::BF16)) return "oneDNN in BF16";
+    if (kPrecision == DType::BF16 && onednn_is_fast()) return "oneDNN in BF16";
     const std::string library =
-        onednn_is_fast(DType::FP32) ? "oneDNN" : fmt::format("OpenBLAS ({} kernels)", openblas_get_corename());
+        widest_simd() == Simd::Portable
+            ? fmt::format("OpenBLAS ({} kernels)", openblas_get_corename())
+            : fmt::format("our own {} products", widest_simd() == Simd::Avx2 ? "AVX2" : "AVX-512");
     return library + (kPrecision == DType::BF16 ? " on BF16 widened to FP32" : "");
 }
 

@@ -75,14 +75,6 @@ constexpr Transform kTransforms[] = {transform_portable};
 
 }  // namespace
 
-Simd widest_simd() {
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) return Simd::Avx512;
-    if (__builtin_cpu_supports("avx2")) return Simd::Avx2;
-#endif
-    return Simd::Portable;
-}
-
 void fill_normal(Span<float> out, Mt19937& rng, float sigma, Simd simd) {
     alignas(64) uint32_t words[kBatch];
     const auto draw = [&](int64_t first, int64_t count) {

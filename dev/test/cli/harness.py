@@ -26,9 +26,10 @@ GOLDEN = f"{QUICK} -d 256 -x 30 -u 5 -q 0.1 -c 0.1 -v 10 -m 4"
 # For a build's train_llama: grouped key heads, a norm on q and k, and an untied head.
 TINY_LLAMA = "-e qwen3:l2,c32,h4,kv2,f48,t32,v257"
 
-# oneDNN's own switch for the instructions that it may use. With these, the CPU builds multiply as on a CPU without
-# BF16 instructions, and as on one without AVX-512, where OpenBLAS takes over.
-WITHOUT_BF16, WITHOUT_AVX512 = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}, {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+# With these, the CPU builds multiply as on a CPU without BF16 instructions, as on one without AVX-512, and as on one
+# without AVX2, where OpenBLAS takes over.
+WITHOUT_BF16 = {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}
+WITHOUT_AVX512, WITHOUT_AVX2 = {"LLMC_MAX_SIMD": "avx2"}, {"LLMC_MAX_SIMD": "none"}
 
 
 def on_gpu(*values):

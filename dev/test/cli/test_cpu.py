@@ -8,6 +8,7 @@ import pytest
 from harness import (
     QUICK,
     ROOT,
+    WITHOUT_AVX2,
     WITHOUT_AVX512,
     WITHOUT_BF16,
     assert_close,
@@ -47,7 +48,7 @@ def test_without_bf16_instructions_the_factors_are_widened(cpu):
     assert ADVICE not in train(QUICK, "cpu", env=cpu).err
 
 
-@pytest.mark.parametrize("cpu", [{}, WITHOUT_AVX512], ids=["this CPU", "without AVX-512"])
+@pytest.mark.parametrize("cpu", [{}, WITHOUT_AVX2], ids=["this CPU", "OpenBLAS"])
 @pytest.mark.parametrize(
     ("build", "flags"), [("cpu", ""), ("cpu-bf16", ""), ("cpu-bf16", "--state lean --optimizer muon")]
 )
@@ -58,6 +59,22 @@ def test_results_do_not_depend_on_the_threads(build, flags, cpu):
     runs = [train(f"{flags} -o run{threads}", build, env={**cpu, "OMP_NUM_THREADS": threads}) for threads in "125"]
     assert runs[0].samples == runs[1].samples == runs[2].samples != []
     assert outcome("run1") == outcome("run2") == outcome("run5")
+
+
+def test_avx2_and_avx512_give_the_same_bits_at_any_thread_count():
+    if "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("needs a CPU with AVX2")
+    write_shard("data.bin", random_tokens(3000, 1003))
+    flags = "-e llama:l1,c192,h6,kv2,f512,t150,v1003 -i data.bin -b 2 -t 147 -x 2 -v 0 -s 0"
+    held = train(f"{flags} -o held", "cpu/train_llama", env={**WITHOUT_AVX512, "OMP_NUM_THREADS": "5"})
+    assert libraries(held) == "our own AVX2 products"
+    assert libraries(train(f"{flags} -o free", "cpu/train_llama")).startswith("our own AVX")
+    assert Path("held/model_00000002.bin").read_bytes() == Path("free/model_00000002.bin").read_bytes()
+
+
+def test_an_unknown_instruction_set_is_refused():
+    run = train(QUICK, "cpu", status=1, env={"LLMC_MAX_SIMD": "sse9"})
+    assert "LLMC_MAX_SIMD is 'sse9'; use avx512, avx2 or none" in run.err
 
 
 @pytest.mark.parametrize("flags", ["", "-w 0", "--state lean", "--state lean --optimizer muon"])

@@ -114,13 +114,3 @@ def test_the_environment_cannot_lower_the_precision_of_cublaslt():
     forbidden = train(f"{RUN} -f 1 -o forbidden", "emulated-fp32", env={"NVIDIA_TF32_OVERRIDE": "0"})
     assert "TF32" not in forbidden.out
     assert outcome("forbidden") == strict
-
-
-def test_the_environment_cannot_lower_the_precision_of_onednn():
-    """Only some processors act on the mode, but oneDNN reports it on all."""
-    lowered = {"ONEDNN_DEFAULT_FPMATH_MODE": "BF16"}
-    assert result("", "lowered", "cpu-checked", lowered) == result("", "strict", "cpu-checked")
-    products = re.findall(r".*,exec,cpu,matmul,.*", train(RUN, env={**lowered, "ONEDNN_VERBOSE": "1"}).out)
-    if not products:
-        pytest.skip("oneDNN does not run the FP32 products on this machine")
-    assert not [line for line in products if re.search(r"fpmath\S*bf16", line)]

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from harness import ROOT, WITHOUT_AVX512, WITHOUT_BF16, Output, environment, on_gpu
+from harness import ROOT, WITHOUT_AVX2, WITHOUT_AVX512, WITHOUT_BF16, Output, environment, on_gpu
 
 
 def run_tests(program, *arguments, env=None, under=()):
@@ -47,7 +47,7 @@ def test_init(build):
 
 
 @pytest.mark.parametrize(
-    ("build", "cpu"), [("cpu", WITHOUT_AVX512), ("cpu-bf16", WITHOUT_BF16), ("cpu-checked-bf16", WITHOUT_AVX512)]
+    ("build", "cpu"), [("cpu", WITHOUT_AVX2), ("cpu-bf16", WITHOUT_BF16), ("cpu-checked-bf16", WITHOUT_AVX512)]
 )
 def test_cpu_back_end_on_an_older_cpu(build, cpu):
     run_tests(f"{build}/test_gpt2", f"--gtest_filter=-{INIT}", env=cpu)

@@ -31,7 +31,7 @@ NUMBER = r"[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan)"
 TIMING = rf"{NUMBER}%? ?(?=(?:ms|s|tok/s|tokens/s|GB/s|bf16 MFU)\b)"
 MEMORY = rf"{NUMBER} [KMGT]iB|(?<=largest -b) +\d+|(?<=the largest batch takes).*"
 SUMMED = rf"\b(loss|norm|perplexity|trl|tel)\b[\": ]+{NUMBER}"
-LIBRARIES = r"(?:oneDNN|OpenBLAS)[^;\n]*"
+LIBRARIES = r"(?:oneDNN|OpenBLAS|our own AVX)[^;\n]*"
 # Whether these lines appear at all depends on how long the work takes.
 PROGRESS = r"(?m)^[a-z ]+ \d+% [\d.]+ \w+ of [\d.]+ \w+.*\n"
 TIMED_METRICS = {"seconds", "tokens_per_second", "mfu"}
