@@ -21,4 +21,4 @@ fi
 found "" "" && exit
 [[ -n ${CONDA_PREFIX:-} ]] && found_in "$CONDA_PREFIX" && exit
 (install_packages oneDNN libdnnl-dev) 2> >(sed 's/^error: //' >&2) && found "" "" && exit
-say "building without oneDNN: all products run in FP32, through OpenBLAS (USE_ONEDNN=0 skips this search)"
+say "building without oneDNN: all products run in FP32 (USE_ONEDNN=0 skips this search)"
