@@ -7,13 +7,14 @@ namespace llmc {
 namespace flash {
 namespace {
 
-// The fastest on an H100 among those that spill no register and fit the 99 KiB of shared memory of sm_86, 89 and 120.
+// Each makes as many products as it can of one read of shared memory, without spilling a register, and within the 99
+// KiB of sm_86, 89 and 120. The order is: head size, warps, slabs, streamed rows, step, keeps own rows, blocks at once.
 template <int D>
 struct Tilings;
 template <>
 struct Tilings<64> {
     using Forward = Tiling<64, 4, 2, 64, 64, true, 2>;
-    using Queries = Tiling<64, 4, 1, 64, 64, true, 2>;
+    using Queries = Tiling<64, 4, 2, 32, 32, true, 2>;
     using Keys = Tiling<64, 4, 1, 64, 64, true, 2>;
 };
 template <>
@@ -24,15 +25,15 @@ struct Tilings<80> {
 };
 template <>
 struct Tilings<96> {
-    using Forward = Tiling<96, 4, 1, 64, 64, true, 2>;
-    using Queries = Tiling<96, 4, 1, 64, 32, true, 2>;
-    using Keys = Tiling<96, 4, 1, 64, 32, false, 2>;
+    using Forward = Tiling<96, 4, 2, 32, 32, true, 2>;
+    using Queries = Tiling<96, 4, 1, 64, 64, true, 2>;
+    using Keys = Tiling<96, 4, 1, 32, 32, true, 2>;
 };
 template <>
 struct Tilings<128> {
-    using Forward = Tiling<128, 4, 1, 64, 64, true, 2>;
+    using Forward = Tiling<128, 4, 2, 32, 32, false, 2>;
     using Queries = Tiling<128, 4, 1, 64, 32, true, 2>;
-    using Keys = Tiling<128, 4, 1, 32, 16, false, 2>;
+    using Keys = Tiling<128, 4, 1, 32, 32, false, 2>;
 };
 
 // Calls run(the tilings for this head size), and says whether there are any.
@@ -53,18 +54,13 @@ Grid grid(const AttentionShape& s, int64_t heads) {
     return {s.B * heads * ceil_div(s.T, P::kBlockRows), P::kThreads, sizeof(Shared<P, Owned>)};
 }
 
-Problem problem_of(const AttentionShape& s, const Documents& documents) {
-    constexpr int64_t kCachedBytes = 8 * kMiB;  // of streamed rows, which every block of a head reads again
-    const int64_t together = std::max<int64_t>(1, kCachedBytes / (2 * s.T * s.D * int64_t{sizeof(bf16)}));
-    return {int(s.B),
-            int(s.T),
-            int(s.H),
-            int(s.K),
-            int(s.H / s.K),
-            int(together),
-            1 / std::sqrt(float(s.D)),
-            documents.positions,
-            nullptr};
+// Every block of a head reads the same streamed rows, so only as many heads run together as a usual L2 cache holds.
+Problem problem_of(const AttentionShape& s, const Documents& documents, int multiprocessors) {
+    constexpr int64_t kCachedBytes = 8 * kMiB;
+    const int64_t together =
+        std::clamp<int64_t>(kCachedBytes / (2 * s.T * s.D * int64_t{sizeof(bf16)}), 1, multiprocessors);
+    const float scale = 1 / std::sqrt(float(s.D));
+    return {int(s.B), int(s.T), int(s.H), int(s.K), int(s.H / s.K), int(together), scale, documents.positions, nullptr};
 }
 
 // A thread a token: it finds the first document that starts after it.
@@ -90,14 +86,14 @@ void flash_attention(const Ops::State& s, const AttentionActivations& a, const A
     flash::with_tilings(shape.D, [&](auto tilings) {
         using P = typename decltype(tilings)::Forward;
         launch(s.stream, flash::forward_kernel<P>, flash::grid<P, 1>(shape, shape.H), a.y.data, a.lse.data, a.qkv.data,
-               flash::problem_of(shape, a.documents));
+               flash::problem_of(shape, a.documents, s.multiprocessors));
     });
 }
 
 void flash_attention_backward(const Ops::State& s, Out<2> dqkv, In<2> dy, const AttentionActivations& a,
                               const AttentionShape& shape) {
     const int64_t N = shape.B * shape.T;
-    flash::Problem problem = flash::problem_of(shape, a.documents);
+    flash::Problem problem = flash::problem_of(shape, a.documents, s.multiprocessors);
     auto* terms = s.scratch<float2>();
     if (a.documents) {
         auto* after = reinterpret_cast<int32_t*>(terms + N * shape.H);

@@ -9,7 +9,7 @@ namespace llmc::flash {
 struct Problem {
     int B, T, H, K;
     int group;           // H / K
-    int heads_together;  // as many as share the L2 cache
+    int heads_together;  // whose blocks take turns
     float scale;         // of the scores
 
     // For each token, how many of its document come before it, and after it. Null if each sequence is one document.
@@ -268,17 +268,17 @@ __global__ void __launch_bounds__(P::kThreads, P::kBlocksAtOnce)
     const float scale = problem.scale * kLog2e;
     Sums<P, P::kD> dk{}, dv{};
     block.stream(start, [&](int stage, int row, int from) {
-        Scores<P> p = block.scores(k, shared.streamed(stage, 0) + row, from), ds;
+        Scores<P> p = block.scores(k, shared.streamed(stage, 0) + row, from), ds{};
         float4 terms[P::kStep / 8];  // of two neighbours each
 #pragma unroll
         for (int n = 0; n < P::kStep / 8; n++) terms[n] = shared.query_terms[stage][row / 2 + 4 * n + lane() % 4];
-        ds.each([&](float& value, int /*i*/, int j) { value = j % 2 ? terms[j / 2].w : terms[j / 2].y; });
-        add_dot_rows(ds, v, shared.streamed(stage, 1) + row);
-        p.each([&](float& value, int i, int j) {
+        p.each([&](float& value, int /*i*/, int j) {
             value = fast_exp2(value * scale + (j % 2 ? terms[j / 2].z : terms[j / 2].x));
-            ds(i, j) *= value;
         });
         add_weighted_rows(dv, p, shared.streamed(stage, 1) + row);
+        add_dot_rows(ds, v, shared.streamed(stage, 1) + row);
+        ds.each(
+            [&](float& value, int i, int j) { value = p(i, j) * (value + (j % 2 ? terms[j / 2].w : terms[j / 2].y)); });
         add_weighted_rows(dk, ds, shared.streamed(stage, 0) + row);
     });
     dk.each([&](float& value, int /*i*/, int /*j*/) { value *= problem.scale; });

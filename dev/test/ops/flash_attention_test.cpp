@@ -64,7 +64,8 @@ TEST_F(FlashAttentionTest, EveryHeadSizeWithSharedKeysAndDocuments) {
 }
 
 TEST_F(FlashAttentionTest, LengthsAroundTheTileSizes) {
-    for (const int64_t T : {3, 17, 32, 63, 64, 65, 128, 129}) check({ceil_div(64, T), T, 1, 64});
+    for (const int64_t T : {3, 17, 32, 63, 64, 65, 128}) check({ceil_div(64, T), T, 1, 64});
+    check({4, 129, 1, 64});  // more heads than run together in the emulator
 }
 
 TEST_F(FlashAttentionTest, QueryHeadsShareKeyHeads) { check({1, 70, 6, 64, 2}); }
@@ -77,7 +78,7 @@ TEST_F(FlashAttentionTest, PackedDocumentsSeeOnlyThemselves) {
 
 TEST_F(FlashAttentionTest, ScoresThatWouldOverflowExp) { check({1, 70, 1, 64}, {50}, 8); }
 
-// Races need many blocks at once, and only more heads than the L2 cache holds are taken in several turns.
+// Races need many blocks at once.
 TEST_F(FlashAttentionTest, OnAFullCard) {
     if (!on_a_real_gpu()) GTEST_SKIP() << "needs a real GPU";
     for (const int64_t D : {64, 80, 96, 128}) {
