@@ -23,12 +23,33 @@ namespace llmc {
 // When you change the model, name your change here. See docs/changing-the-model.md.
 constexpr const char* kVariant = "";
 
+// The recipe `fast` is for training from scratch, to a given loss in the least time. Its model is a Qwen3, for the norm
+// on q and k, with as many weights in a block as a GPT-2 of its width: the MLP's three matrices are 8C/3 wide.
+ModelShape fast_shape(ModelShape shape) {
+    const int64_t C = shape.channels, tile = C < 512 ? 16 : 64;
+    shape.settings.insert({{"f", 8 * C / 3 / tile * tile}, {"zero", 1}});
+    return shape;
+}
+
+// Muon's update has a spectral norm of the rate times the root of the width. This rate keeps that the same at any size.
+std::vector<std::string> fast_flags(const ModelShape& shape) {
+    const double rate = 0.01 * std::sqrt(128 / double(shape.channels));
+    return {"--optimizer=muon", fmt::format("--lr={:.2g}", rate), "--schedule=linear",
+            "--warmup=-1",      "--final-lr-fraction=0",          "--weight-decay=0.1"};
+}
+
+// An update by Muon costs as much as the products of about 3C tokens.
+int64_t fast_step_tokens(const ModelShape& shape) { return 16 * shape.channels; }
+
+const Recipe kFast{"fast", fast_shape, fast_flags, fast_step_tokens};
+
 // A descriptor, such as llama:l4,c128,h4,kv2,f384,t256,v257, gives the sizes and these settings. One that is left out
 // has the value in brackets.
 //
 //   kv  K [H]        d  D [C / H]        f  F [4C]        eps  the norms' epsilon [1e-6]
 //   tied      the output layer is the embedding [0]       init  the deviation of new weights [0.02]
 //   bias      attention's four matrices have biases [0]   mlpbias  the MLP's three have [0]
+//   zero      the head, if it is not tied, and the last matrix of each branch start as zeros [0]
 //   pad       a token whose embedding gets no gradient from being looked up [none]
 //   theta     the base of the rotations' frequencies [10000]
 //   stretch   what long contexts divide those by [1]; with span, low and high, only the low ones
@@ -44,9 +65,15 @@ const Shapes kSizes{
      {"qwen2.5:0.5b", described("qwen2:l24,c896,h14,kv2,f4864,t32768,v151936,theta1e6,tied1")},
      {"qwen2.5:7b",   described("qwen2:l28,c3584,h28,kv4,f18944,t32768,v152064,theta1e6")},
      {"qwen3:0.6b",   described("qwen3:l28,c1024,h16,kv8,d128,f3072,t40960,v151936,theta1e6,tied1")},
-     {"mistral:7b",   described("mistral:l32,c4096,h32,kv8,f14336,t32768,v32768,eps1e-5,theta1e6")}},
-    {"kv", "d", "f", "eps", "tied", "init", "bias", "mlpbias", "pad", "theta", "stretch", "span", "low", "high"},
-    "llama:l4,c128,h4,kv2,f384,t256,v257 (layers, channels, heads, key heads, MLP width, context, vocabulary)"};
+     {"mistral:7b",   described("mistral:l32,c4096,h32,kv8,f14336,t32768,v32768,eps1e-5,theta1e6")},
+     {"fast:d6",      fast_shape(described("qwen3:l6,c384,h6,t1024,v50257"))},
+     {"fast:d12",     fast_shape(described("qwen3:l12,c768,h12,t1024,v50257"))},
+     {"fast:d24",     fast_shape(described("qwen3:l24,c1024,h16,t1024,v50257"))},
+     {"fast:d36",     fast_shape(described("qwen3:l36,c1280,h20,t1024,v50257"))},
+     {"fast:d48",     fast_shape(described("qwen3:l48,c1600,h25,t1024,v50257"))}},
+    {"kv", "d", "f", "eps", "tied", "init", "zero", "bias", "mlpbias", "pad", "theta", "stretch", "span", "low", "high"},
+    "llama:l4,c128,h4,kv2,f384,t256,v257 (layers, channels, heads, key heads, MLP width, context, vocabulary)",
+    &kFast};
 // clang-format on
 
 struct LlamaBlock {
@@ -101,6 +128,11 @@ Llama::Llama(const ModelShape& shape) : Network(shape) {
     const auto matrix = [&](const char* name, int64_t outputs, int64_t inputs, Parts parts = {}) {
         return add({name, {outputs, inputs}, normal, /*decay=*/true, 0, parts});
     };
+    // With zeros here, each block starts as the identity, and each token as equally likely.
+    const Init last = shape.setting("zero") != 0 ? Init::constant(0) : normal;
+    const auto output = [&](const char* name, int64_t outputs, int64_t inputs, int64_t used_rows = 0) {
+        return add({name, {outputs, inputs}, last, /*decay=*/true, used_rows});
+    };
     const auto bias = [&](bool exists, const char* name, int64_t size, Parts parts = {}) {
         return exists ? add({name, {size}, Init::constant(0), /*decay=*/false, 0, parts}) : Parameter{};
     };
@@ -120,17 +152,17 @@ Llama::Llama(const ModelShape& shape) : Network(shape) {
             w.q_norm     = gain(            "model.layers.*.self_attn.q_norm.weight",         D);
             w.k_norm     = gain(            "model.layers.*.self_attn.k_norm.weight",         D);
         }
-        w.proj.weight    = matrix(          "model.layers.*.self_attn.o_proj.weight",         C, Q);
+        w.proj.weight    = output(          "model.layers.*.self_attn.o_proj.weight",         C, Q);
         w.proj.bias      = bias(biases,     "model.layers.*.self_attn.o_proj.bias",           C);
         w.mlp_norm       = gain(            "model.layers.*.post_attention_layernorm.weight", C);
         w.gate_up.weight = matrix(          "model.layers.*.mlp.{gate,up}_proj.weight",       2 * F, C, {F, F});
         w.gate_up.bias   = bias(mlp_biases, "model.layers.*.mlp.{gate,up}_proj.bias",         2 * F, {F, F});
-        w.down.weight    = matrix(          "model.layers.*.mlp.down_proj.weight",            C, F);
+        w.down.weight    = output(          "model.layers.*.mlp.down_proj.weight",            C, F);
         w.down.bias      = bias(mlp_biases, "model.layers.*.mlp.down_proj.bias",              C);
     }
     // clang-format on
     norm = gain("model.norm.weight", C);
-    head = shape.setting("tied") != 0 ? embedding : add({"lm_head.weight", {Vp, C}, normal, /*decay=*/true, V});
+    head = shape.setting("tied") != 0 ? embedding : output("lm_head.weight", Vp, C, V);
     frequencies = rope_frequencies(shape);
 }
 

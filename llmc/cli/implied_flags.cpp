@@ -33,9 +33,24 @@ std::optional<int64_t> masked_row_length(const Options& o) try {
     return std::nullopt;
 }
 
+// A default must not clash with a given flag: -k constant refuses a -q, and -d must suit -b and -t.
+CommandLine with_recipe(const CommandLine& line, const Shapes& sizes, int64_t ranks) {
+    const Options& o = line.options;
+    if (o.command != Command::Train || !o.model || !sizes.recipe || !sizes.recipe->is_named_by(*o.model) ||
+        !is_descriptor(*o.model, sizes))
+        return line;
+    const ModelShape shape = parse_descriptor(*o.model, sizes);
+    std::vector<std::string> flags = sizes.recipe->flags(shape);
+    if (o.schedule == Schedule::Kind::Constant) flags.emplace_back("--final-lr-fraction=1");
+    const int64_t T = o.seq_len.value_or(std::min(kDefaultSeqLen, shape.context));
+    if (!o.batch)
+        flags.push_back(fmt::format("--total-batch={}", ranks * round_up(sizes.recipe->step_tokens(shape), T)));
+    return with_defaults(line, flags);
+}
+
 }  // namespace
 
-CommandLine with_implied_flags(const CommandLine& line) {
+CommandLine with_implied_flags(const CommandLine& line, const Shapes& sizes, int64_t ranks) {
     const Options& o = line.options;
     std::vector<std::string> flags;
     if (o.lora > 0 || o.dpo > 0) {
@@ -47,7 +62,7 @@ CommandLine with_implied_flags(const CommandLine& line) {
         notice("using -t {}, the length of the masked shards' rows", *T);
         flags.push_back(fmt::format("--seq-len={}", *T));
     }
-    return with_defaults(line, flags);
+    return with_recipe(with_defaults(line, flags), sizes, ranks);
 }
 
 }  // namespace llmc

@@ -191,7 +191,7 @@ void start_or_resume(const CommandLine& line, const Story& story, const Placemen
         fail("-y 1: '{}' holds no checkpoint; check the folder's name, or give -e and -i to start a run there",
              flags.output);
     }
-    const CommandLine fresh = with_implied_flags(line);
+    const CommandLine fresh = with_implied_flags(line, story.sizes, group.size());
     RunConfig run(fresh.options, story, placement);
     work({fresh, run, folder ? &*folder : nullptr, {}});
 }

@@ -120,6 +120,10 @@ ModelShape described(const std::string& descriptor) {
     return shape;
 }
 
+bool Recipe::is_named_by(const std::string& descriptor) const {
+    return starts_with(descriptor, std::string(name) + ":");
+}
+
 const ModelShape* Shapes::first_of(const std::string& family) const {
     const auto found =
         std::find_if(names.begin(), names.end(), [&](const auto& name) { return name.second.family == family; });
@@ -138,6 +142,11 @@ ModelShape parse_descriptor(const std::string& text, Shapes shapes, int64_t voca
     for (const auto& [name, shape] : shapes.names) {
         if (name == text || (prefixed_name && "gpt2:" + name == text)) return shape;
         all_names += name + " ";
+    }
+    if (shapes.recipe && shapes.recipe->is_named_by(text) && text.find(',') != std::string::npos) {
+        const auto first = std::find_if(shapes.names.begin(), shapes.names.end(),
+                                        [&](const auto& name) { return shapes.recipe->is_named_by(name.first); });
+        return shapes.recipe->shape(parse_written_out(text, first->second, shapes));
     }
     const ModelShape* kin =
         text.find(':') == std::string::npos ? nullptr : shapes.first_of(text.substr(0, text.find(':')));

@@ -40,11 +40,23 @@ struct ModelShape {
 // The shape that a well-formed descriptor gives in full.
 ModelShape described(const std::string& descriptor);
 
+// A kind of model together with a way to train it. In a descriptor its name stands in place of the family. A file
+// records only the shape that it came to, and a checkpoint the flags, so a recipe can change without affecting either.
+struct Recipe {
+    const char* name;
+    ModelShape (*shape)(ModelShape stated);                // adds the settings that are not stated
+    std::vector<std::string> (*flags)(const ModelShape&);  // defaults for a new run
+    int64_t (*step_tokens)(const ModelShape&);             // on each rank, unless -b or -d is given
+
+    bool is_named_by(const std::string& descriptor) const;
+};
+
 // What -e takes in place of a file.
 struct Shapes {
     std::vector<std::pair<std::string, ModelShape>> names;  // their families may also be written out
     std::vector<std::string> settings{};                    // that a written-out shape may have
     const char* example = "gpt2:l4,c128,h4,t256,v257 (layers, channels, heads, context, vocabulary)";
+    const Recipe* recipe = nullptr;  // some of the names then start with its name
 
     const ModelShape* first_of(const std::string& family) const;  // null if no name has that family
 };
