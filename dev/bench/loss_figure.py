@@ -21,7 +21,7 @@ def draw(races: dict[str, list[Curve]], setup: Setup, time_label: str, path: Pat
         axes.fill_between(seconds, losses.min(axis=0), losses.max(axis=0), color=line.get_color(), alpha=0.18, lw=0)
     goal = np.mean([curve.final_loss for curve in next(iter(races.values()))])
     axes.axhline(float(goal), color="C0", linestyle=":", linewidth=1)
-    axes.set_title(f"{setup.model}: mean and range over seeds", loc="left", fontsize=11)
+    axes.set_title(f"{setup.sizes}: mean and range over seeds", loc="left", fontsize=11)
     axes.set(xlabel=time_label, ylabel="Validation loss, nats a byte", xlim=(0, None))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

@@ -13,7 +13,7 @@ from libraries import libraries_of
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 MOST_MIB = 64
-BENCH_MODULES = ["gpu_memory", "startup", "tables", "trainer", "training", "llama_shapes"]
+BENCH_MODULES = ["gpu_memory", "startup", "tables", "trainer", "training", "llama_shapes", "race_runs"]
 BENCH_MODULES += ["torch_generate", "torch_gpt2", "torch_llama"]  # the peers
 OUTSIDE_FILES = [
     "golden/d12_bf16.txt",

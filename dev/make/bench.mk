@@ -12,11 +12,11 @@ bench-kernels:
 
 # FLAGS=--small takes a smaller model on the CPU.
 LOSS_RACE = .deps/test/bin/python dev/bench/loss_race.py $(if $(GPU),,--jobs $(shell nproc)) $(FLAGS)
-LOSS_PROGRAM = build/$(if $(GPU),$(CUDA_BUILD),cpu-bf16)/train_gpt2
+LOSS_BUILD = build/$(if $(GPU),$(CUDA_BUILD),cpu-bf16)
 bench-loss: .deps/test/installed
-	+@$(MAKE) $(LOSS_PROGRAM)
-	$(LOSS_RACE) $(LOSS_PROGRAM) optimizers
-	$(LOSS_RACE) $(LOSS_PROGRAM) precisions
+	+@$(MAKE) $(LOSS_BUILD)/train_gpt2 $(LOSS_BUILD)/train_llama
+	$(LOSS_RACE) $(LOSS_BUILD) recipe
+	$(LOSS_RACE) $(LOSS_BUILD) precisions
 
 # conda-forge's llama.cpp comes in seconds, and has no AVX. LLAMA_CPP=native builds it for this CPU.
 LLAMA_CPP ?= $(if $(shell command -v micromamba),conda,native)
