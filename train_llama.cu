@@ -28,12 +28,14 @@ constexpr const char* kVariant = "";
 ModelShape fast_shape(ModelShape shape) {
     const int64_t C = shape.channels, tile = C < 512 ? 16 : 64;
     shape.settings.insert({{"f", 8 * C / 3 / tile * tile}, {"zero", 1}});
+    // The branches soon outgrow a small embedding. A head that is the embedding must stay small, though.
+    if (shape.setting("tied") == 0) shape.settings.insert({"embed", 0.1});
     return shape;
 }
 
 // Muon's update has a spectral norm of the rate times the root of the width. This rate keeps that the same at any size.
 std::vector<std::string> fast_flags(const ModelShape& shape) {
-    const double rate = 0.01 * std::sqrt(128 / double(shape.channels));
+    const double rate = 0.005 * std::sqrt(128 / double(shape.channels));
     return {"--optimizer=muon", fmt::format("--lr={:.2g}", rate), "--schedule=linear",
             "--warmup=-1",      "--final-lr-fraction=0",          "--weight-decay=0.1"};
 }
@@ -49,6 +51,7 @@ const Recipe kFast{"fast", fast_shape, fast_flags, fast_step_tokens};
 //   kv  K [H]        d  D [C / H]        f  F [4C]        eps  the norms' epsilon [1e-6]
 //   tied      the output layer is the embedding [0]       init  the deviation of new weights [0.02]
 //   bias      attention's four matrices have biases [0]   mlpbias  the MLP's three have [0]
+//   embed     the deviation of a new embedding [init]
 //   zero      the head, if it is not tied, and the last matrix of each branch start as zeros [0]
 //   pad       a token whose embedding gets no gradient from being looked up [none]
 //   theta     the base of the rotations' frequencies [10000]
@@ -71,7 +74,8 @@ const Shapes kSizes{
      {"fast:d24",     fast_shape(described("qwen3:l24,c1024,h16,t1024,v50257"))},
      {"fast:d36",     fast_shape(described("qwen3:l36,c1280,h20,t1024,v50257"))},
      {"fast:d48",     fast_shape(described("qwen3:l48,c1600,h25,t1024,v50257"))}},
-    {"kv", "d", "f", "eps", "tied", "init", "zero", "bias", "mlpbias", "pad", "theta", "stretch", "span", "low", "high"},
+    {"kv", "d", "f", "eps", "tied", "init", "embed", "zero", "bias", "mlpbias", "pad", "theta", "stretch", "span", "low",
+     "high"},
     "llama:l4,c128,h4,kv2,f384,t256,v257 (layers, channels, heads, key heads, MLP width, context, vocabulary)",
     &kFast};
 // clang-format on
@@ -125,6 +129,7 @@ Llama::Llama(const ModelShape& shape) : Network(shape) {
     if (F % 8 != 0 || F < 8 || F > 8 * kMaxChannels)
         fail("the MLP's width is {}, and must be a multiple of 8 up to {}", F, 8 * kMaxChannels);
     const Init normal = Init::normal(float(shape.setting("init", 0.02))), ones = Init::constant(1);
+    const Init embedded = Init::normal(float(shape.setting("embed", normal.sigma)));
     const auto matrix = [&](const char* name, int64_t outputs, int64_t inputs, Parts parts = {}) {
         return add({name, {outputs, inputs}, normal, /*decay=*/true, 0, parts});
     };
@@ -143,7 +148,7 @@ Llama::Llama(const ModelShape& shape) : Network(shape) {
     const bool qkv_bias = biases || shape.family == "qwen2";
 
     // clang-format off
-    embedding = add({"model.embed_tokens.weight", {Vp, C}, normal, /*decay=*/true, V});
+    embedding = add({"model.embed_tokens.weight", {Vp, C}, embedded, /*decay=*/true, V});
     for (LlamaBlock& w : blocks) {
         w.attention_norm = gain(            "model.layers.*.input_layernorm.weight",          C);
         w.qkv.weight     = matrix(          "model.layers.*.self_attn.{q,k,v}_proj.weight",   Q + 2 * KV, C, {Q, KV, KV});

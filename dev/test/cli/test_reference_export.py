@@ -71,6 +71,14 @@ def test_a_tuned_model_has_our_logits_under_either_spelling_of_its_config(name):
         assert_close(ours, theirs.detach().numpy(), 1e-4)
 
 
+def test_a_model_that_the_recipe_trained_has_our_loss():
+    batch = plain_batch()
+    run = train("-e fast:l2,c32,h2,t21,v259 -j batch.bin -a 1 -b 3 -x 10 -v 0 -s 0 -o run", CPU)
+    export("run -o exported")
+    assert our_loss("run", CPU)[0] < run.losses[0] - 1
+    assert_close(our_loss("run", CPU), their_loss(load("exported"), batch), 2e-5)
+
+
 @pytest.mark.parametrize(("family", "tokenizer"), [("llama", "llama3"), ("qwen2", "qwen_base"), ("qwen2", "smollm2")])
 def test_the_template_and_the_stop_tokens_come_along(family, tokenizer):
     open_models.write_folder(tokenizer)
