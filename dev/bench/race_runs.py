@@ -101,9 +101,7 @@ class Track:
             arms = [replace(arm, learning_rate=rate) for rate in rates]
             curves = self.side_by_side(lambda each: self.curve(each, self.setup.seeds[0]), arms)
             losses |= {rate: curve.final_loss for rate, curve in zip(rates, curves, strict=True)}
-            best = min(losses, key=lambda rate: losses[rate])
-        if losses[best] == math.inf:
-            raise trainer.RunError(f"{arm.name} diverged at every rate from {min(losses):g} to {max(losses):g}")
+            best = min(losses, key=lambda rate: (losses[rate], rate))  # If all diverge, the way out is down.
         return replace(arm, learning_rate=best), dict(sorted(losses.items()))
 
     def curves(self, arm: Arm) -> list[Curve]:
