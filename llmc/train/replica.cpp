@@ -1,5 +1,10 @@
 #include "llmc/train/replica.h"
 
+#include <algorithm>
+
+#include "llmc/base/convert.h"
+#include "llmc/random/normal.h"
+
 namespace llmc {
 namespace {
 
@@ -34,6 +39,30 @@ int64_t rotated_positions(const RunShape& shape) { return std::max(shape.T, shap
 
 int64_t rotation_bytes(const Network& network, const RunShape& shape) {
     return rotated_positions(shape) * 2 * int64_t(network.frequencies.size() * sizeof(float));
+}
+
+// The matrices that start as zeros and have not yet been trained.
+std::vector<Array> zero_matrices(Device& device, const ParameterLayout& layout, const Array& weights) {
+    std::vector<Array> found;
+    for (const ParameterTensor& tensor : layout.tensors()) {
+        if (tensor.spec.shape[1] == 0 || tensor.drawn.size() > 0) continue;
+        const Array matrix = weights.part(tensor.values);
+        std::vector<char> bytes(matrix.bytes());
+        device.download(bytes.data(), matrix.data, matrix.bytes());
+        if (std::all_of(bytes.begin(), bytes.end(), [](char byte) { return byte == 0; })) found.push_back(matrix);
+    }
+    return found;
+}
+
+void fill_with_noise(Device& device, const Array& matrix) {
+    const int64_t period = std::clamp<int64_t>(matrix.count, kNormalBlock, 1 << 20);
+    std::vector<float> noise(period), stored(period);
+    Mt19937 rng(1);
+    fill_normal({noise.data(), {period}}, rng, 0.02F);
+    convert({reinterpret_cast<std::byte*>(stored.data()), matrix.dtype, period},
+            {reinterpret_cast<std::byte*>(noise.data()), DType::FP32, period});
+    for (int64_t first = 0; first < matrix.count; first += period)
+        device.upload(matrix.at(first), stored.data(), std::min(period, matrix.count - first) * size_of(matrix.dtype));
 }
 
 }  // namespace
@@ -137,11 +166,18 @@ std::vector<float> Replica::next_logits(const std::vector<int32_t>& tokens, int6
 
 KernelChoices Replica::tune() {
     const Batch batch = random_batch(shape_.B, shape_.T, network_->shape.vocabulary);
-    return ops_.tune([&] {
+    // A kernel is chosen only if its result is seen to be right. Behind a matrix of zeros, all gradients are zeros and
+    // show nothing, so noise stands in for it meanwhile.
+    const std::vector<Array> blank = zero_matrices(device_, network_->layout(), place().weights);
+    for (const Array& matrix : blank) fill_with_noise(device_, matrix);
+    KernelChoices choices = ops_.tune([&] {
         forward_and_backward(batch, MicroBatch::for_tuning(), 1);
         device_.zero(totals_.data(), totals_.bytes());
         device_.synchronize();
     });
+    for (const Array& matrix : blank) device_.zero(matrix.data, matrix.bytes());
+    ops_.adamw(arrays_, {}, {});  // updates nothing, and discards the FP8 copies of the noise
+    return choices;
 }
 
 Batch random_batch(int64_t B, int64_t T, int64_t V) {

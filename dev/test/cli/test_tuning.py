@@ -34,6 +34,16 @@ def test_the_fastest_is_chosen_and_cached():
     assert TIMED in run_where_the_fastest_is(0, f"{TUNED} -x 0", EMULATED_NAME="another GPU").err
 
 
+def test_matrices_of_zeros_are_tuned_and_stay_zeros():
+    flags = f"{TUNED} -e fast:l1,c16,h1,t16,v257 -x 3 --fp8"
+    for name, fastest, tune in ("first", "1", "on"), ("plain", "0", "on"), ("untuned", "0", "off"):
+        machine = {"EMULATED_FASTEST": fastest, "XDG_CACHE_HOME": str(Path(f"{name}_cache").resolve())}
+        run = train(f"{flags} --tune {tune} -o {name}", "emulated-bf16/train_llama", env=machine)
+        assert all(0 < norm < 100 for norm in run.norms)
+    assert product_choices("first") == {"1"}
+    assert outcome("plain") == outcome("untuned")
+
+
 @pytest.mark.parametrize("fault", ["one-value", "unwritten", "nan", "unrepeatable", "overwrites"])
 def test_a_fast_kernel_that_is_wrong_is_rejected(fault):
     run = run_where_the_fastest_is(1, f"{TUNED} -x 1 -d 32 -o run", EMULATED_BLAS_FAULT=fault)
