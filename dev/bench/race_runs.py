@@ -51,7 +51,8 @@ class Arm:
 
 
 BASELINE = Arm("GPT-2 with AdamW", "gpt2", "-k linear -u -1 -q 0 -c 0.1")
-RECIPE = Arm("The recipe", "fast", share=0.4)
+# Its steps take longer, so it has well under half as many.
+RECIPE = Arm("The recipe", "fast", share=0.3)
 
 
 @dataclass
