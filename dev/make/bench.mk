@@ -23,8 +23,19 @@ LLAMA_CPP ?= $(if $(shell command -v micromamba),conda,native)
 .deps/llama_cpp-%/origin: | .deps/reference/installed
 	dev/make/llama_cpp.sh $* .deps/reference/bin/python $(@D)
 
-bench-cpu: train_gpt2 train_gpt2bf16 train_llama train_llamabf16 .deps/reference/installed .deps/llama_cpp-$(LLAMA_CPP)/origin
-	.deps/reference/bin/python dev/bench/cpu_step.py ./train_gpt2 ./train_gpt2bf16
+build/%/cpu_peak: $(call objects,host,dev/bench/cpu_peak.cpp) $(objects_cpu)
+	$(call SAY,link)
+	$Q$(call LINK,cpu)
+
+# Each has a switch of its own: our products, PyTorch's kernels, those that it compiles, MKL, oneDNN, and the C library.
+ONLY_AVX2 := LLMC_MAX_SIMD=avx2 ATEN_CPU_CAPABILITY=avx2 TORCHINDUCTOR_CPP_MARCH=x86-64-v3 MKL_ENABLE_INSTRUCTIONS=AVX2 \
+    ONEDNN_MAX_CPU_ISA=AVX2 GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX512F,-AVX512VL
+CPU_STEP := .deps/reference/bin/python dev/bench/cpu_step.py
+
+bench-cpu: train_gpt2 train_gpt2bf16 train_llama train_llamabf16 build/cpu/cpu_peak .deps/reference/installed .deps/llama_cpp-$(LLAMA_CPP)/origin \
+    $(addprefix build/cpu-avx2/,train_gpt2 train_llama cpu_peak)
+	$(CPU_STEP) --fp32 build/cpu --bf16 build/cpu-bf16
+	if grep -q avx512f /proc/cpuinfo; then $(ONLY_AVX2) $(CPU_STEP) --fp32 build/cpu-avx2; fi
 	.deps/reference/bin/python dev/bench/cpu_llama.py ./train_llama ./train_llamabf16
 	.deps/reference/bin/python dev/bench/cpu_generate.py . .deps/llama_cpp-$(LLAMA_CPP)
 	.deps/reference/bin/python dev/bench/cpu_load.py ./train_llama ./train_llamabf16
