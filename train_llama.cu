@@ -33,11 +33,12 @@ ModelShape fast_shape(ModelShape shape) {
     return shape;
 }
 
-// Muon's update has a spectral norm of the rate times the root of the width. This rate keeps that the same at any size.
+// The spectral norm of Muon's update grows as the rate times the root of the width. The rate was tuned at 128 channels,
+// and keeps that norm at any other width. A model that starts from zeros needs no warm-up.
 std::vector<std::string> fast_flags(const ModelShape& shape) {
     const double rate = 0.005 * std::sqrt(128 / double(shape.channels));
-    return {"--optimizer=muon", fmt::format("--lr={:.2g}", rate), "--schedule=linear",
-            "--warmup=-1",      "--final-lr-fraction=0",          "--weight-decay=0.1"};
+    return {"--optimizer=muon", fmt::format("--lr={:.2g}", rate), "--schedule=linear", "--final-lr-fraction=0",
+            "--weight-decay=0.1"};
 }
 
 // An update by Muon costs as much as the products of about 3C tokens.

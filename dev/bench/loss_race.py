@@ -16,7 +16,7 @@ from tables import print_table
 TOLERANCE = 0.02
 SETUPS = {
     "gpu": Setup("l12,c768,h12,t1024,v257", 16, 1024, 3000, 2**19, 20, 5e-4),
-    "cpu": Setup("l4,c128,h2,t128,v257", 16, 128, 1500, 2**16, 10, 4e-3),
+    "cpu": Setup("l4,c128,h2,t128,v257", 8, 128, 3000, 2**16, 10, 4e-3),
     "cpu-small": Setup("l2,c64,h1,t64,v257", 16, 64, 1500, 2**15, 10, 8e-3),
     "emulator": Setup("l2,c32,h1,t16,v257", 8, 16, 500, 2**13, 1, 4e-3),
 }

@@ -47,10 +47,13 @@ class Arm:
     family: str
     flags: str = ""
     share: float = 1  # of the setup's steps, with the whole schedule inside them
-    learning_rate: float | None = None  # unless the family is a recipe, which has its own
+    # A recipe has its own rate and warm-up.
+    learning_rate: float | None = None
+    warmup: float | None = None  # a share of the arm's steps
 
 
-BASELINE = Arm("GPT-2 with AdamW", "gpt2", "-k linear -u -1 -q 0 -c 0.1")
+# In runs this short, GPT-2 gains much from a long warm-up and from small steps.
+BASELINE = Arm("GPT-2 with AdamW", "gpt2", "-k linear -q 0 -c 0.1", warmup=0.2)
 # Its steps take longer, so it has well under half as many.
 RECIPE = Arm("The recipe", "fast", share=0.3)
 
@@ -116,6 +119,8 @@ class Track:
             f"-e {arm.family}:{setup.sizes} -b {setup.batch} -t {setup.seq_len} -x {steps} {rate} --state full "
             f"--seed {seed} -s 0 -v {every} -m {setup.validation_tokens // setup.step_tokens} {arm.flags}"
         ).split()
+        if arm.warmup:
+            flags += ["-u", str(round(arm.warmup * steps))]
         if self.device == "emulator":
             flags += ["--tune", "off"]
         # A changed program may have another speed, or another recipe.
