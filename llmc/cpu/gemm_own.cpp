@@ -109,6 +109,11 @@ void multiply_cut_tile(TileProduct t, int64_t height, int64_t width) {
 
 // `t` is the block's first tile.
 void multiply_block(TileProduct t, int64_t m, const Panels& b) {
+    // A narrow tile fetches once for each line's worth of depth, and a wide one twice. A row of few tiles must take
+    // more.
+    const int64_t fetches =
+        2 * b.wide_columns / Avx512::kColumns + ceil_div(b.columns - b.wide_columns, Avx2::kColumns);
+    t.row_fetches = int(ceil_div(kTileRows, fetches));
     float* c = t.c;
     for (int64_t row = 0; row < m; row += kTileRows, t.a += kTileRows * t.a_stride, c += kTileRows * t.c_stride) {
         const int64_t height = std::min<int64_t>(kTileRows, m - row), below = m - row - height;

@@ -51,6 +51,7 @@ struct TileProduct {
     int64_t a_stride, c_stride, depth;
     bool adds;
     Prefetcher next_rows, next_a, next_b;  // what the next row of tiles reads, and what is packed next
+    int row_fetches = 1;                   // lines of next_rows at a time
 };
 
 // With 6 rows, the sums and one row of b fill all 16 registers but two. The multiplication is in assembly because
@@ -105,7 +106,7 @@ LLMC_UNCHECKED LLMC_INLINE void multiply_tile(TileProduct& t) {
     };
     int64_t left = t.depth;
     for (; left >= kStepsPerFetch; left -= kStepsPerFetch) {
-        t.next_rows.fetch_line();
+        for (int i = 0; i < t.row_fetches; i++) t.next_rows.fetch_line();
         if (!t.next_b.fetch_line()) t.next_a.fetch_line();
 #pragma GCC unroll 16
         for (int i = 0; i < kStepsPerFetch; i++) step();
