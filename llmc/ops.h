@@ -55,8 +55,8 @@ using OperandIn = Operand<const floatX>;
 using OperandOut = Operand<floatX>;
 
 // A parameter's gradient, summed over micro-batches. It is FP32, or BF16 in a BF16 build with lean
-// state; then each contribution is computed in FP32 and added with stochastic rounding. The first
-// may be rounded to nearest.
+// state; then each contribution is added with stochastic rounding. It may be rounded to nearest
+// first, which errs by a share of that contribution, and not of the sum.
 template <int Rank>
 struct Grad {
     std::byte* data = nullptr;
@@ -151,6 +151,18 @@ struct HeadTransform {
     Tensor<const float, 2> rotations{};  // (positions, D): the cosine and the sine of each angle
     In<1> q_gain{}, k_gain{};            // (D)
     float epsilon = 0;
+};
+
+struct OutputLayer {
+    Span<float> losses;  // (N)
+    Out<2> dx;           // (N, C)
+    Grad<2> dw;
+    Out<2> logits;  // (N, at least V)
+    In<2> x;
+    OperandIn w;
+    Span<const int32_t> targets;
+    int64_t V;
+    float scale;
 };
 
 // A run of parameters that the optimizer treats alike.
@@ -271,7 +283,7 @@ public:
     // y (N, O) = x w^T + bias
     void linear(Out<2> y, OperandIn x, const LinearWeights& w);
 
-    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to another op. A frozen layer's dw is absent.
+    // dx (N, I) = dy w;  dw += dy^T x. The bias's gradient is left to another op. Either result may be absent.
     void linear_backward(Out<2> dx, const Grad<2>& dw, OperandIn dy, OperandIn x, OperandIn w);
 
     // u (N, parts * R) = scale x a^T, and then each part of y += its part of u times its b^T.
@@ -324,6 +336,10 @@ public:
     // With `host_weights` (N), each row's gradient is also multiplied by its weight.
     void cross_entropy_with_gradient(Span<float> losses, Out<2> logits, Span<const int32_t> targets, int64_t V,
                                      float scale, const float* host_weights = nullptr);
+
+    // The output layer both ways: linear(logits, x, w), cross_entropy_with_gradient, and linear_backward from that.
+    // What it leaves in `logits` is undefined.
+    void output_layer(const OutputLayer& layer);
 
     // total (1) += the sum of the values, or of their squares.
     void add_sum(Span<double> total, Span<const float> values);

@@ -63,7 +63,7 @@ $(call objects,host-checked,$(call unity,$(filter llmc/base%,$(HOST_UNITS)))): p
 
 # Of the emulated products, only the accesses to their operands need checking.
 build/%/cublaslt.cpp.o: private EXTRA_FLAGS := -O2 -fno-sanitize=undefined
-build/%/tensor_cores.cpp.o: private EXTRA_FLAGS := -O3 -fno-sanitize=all
+build/%/tensor_cores.cpp.o build/%/hopper.cpp.o: private EXTRA_FLAGS := -O3 -fno-sanitize=all
 # The emulator's scheduler is its hot spot. GCC must not keep values in registers across a switch of stacks.
 build/%/fibres.cpp.o: private EXTRA_FLAGS := -O2 -fno-ipa-ra -U_FORTIFY_SOURCE --param asan-instrument-reads=0 --param asan-instrument-writes=0 -fno-sanitize=undefined
 
@@ -77,6 +77,9 @@ $(foreach b,cpu-checked cpu-checked-bf16,$(eval objects_$b := $(CHECKED_HOST_OBJ
 $(foreach b,cuda-bf16 cuda-fp32,$(eval objects_$b := build/$b/cudnn.o $(call kernels,$b) $(HOST_OBJECTS) build/$b/comm.o build/host/mpi.o))
 $(foreach b,emulated-bf16 emulated-fp32,$(eval objects_$b := $(call kernels,$b) $(CHECKED_HOST_OBJECTS) $(EMULATOR_OBJECTS)))
 objects_emulated-fast := $(call kernels,emulated-fast) $(HOST_OBJECTS) $(call objects,emulated-fast,$(EMULATOR_SOURCES) $(NO_MPI))
+
+HOPPER := llmc/cuda/hopper/fused_products.cu
+$(foreach b,cuda-bf16 emulated-bf16 emulated-fast,$(eval objects_$b += $(call objects,$b,$(HOPPER))))
 
 # Stories and llmc/model know no back end, so builds share their objects.
 checked = $(if $(filter cpu-checked% emulated-bf16 emulated-fp32,$1),-checked)
@@ -144,12 +147,18 @@ build/$1/train_gpt2 build/$1/train_llama: build/$1/%: $(call story,$1,%) $(objec
 endef
 LINK = $(CXX) -pthread $(OPENMP) $(LDFLAGS) $(filter %.o,$^) $2 $(libraries_$1) -lfmt -lpcre2-8 -lutf8proc -ldl -o $@
 
-# nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend.
+# nvcc sees the kernels only. The host compiler builds the rest, and the cuDNN frontend. $2: the probe's flags.
+COMPILE_CUDA = $(NVCC) -std=c++17 -I. $(flags_$1) $2 $(if $(filter 1,$(WERROR)),-Werror all-warnings) \
+    $(addprefix -Xcompiler ,$(WARNINGS)) --threads 0 -MMD -MP -x cu -c $< -o $@
+$(call objects,cuda-bf16,$(HOPPER)): $(HOPPER) build/cuda-bf16.found
+	$(call SAY,compile)
+	$Q$(call COMPILE_CUDA,cuda-bf16,$(filter-out -gencode arch=%,$(call found,cuda-bf16,NVCC_FLAGS)) $(HOPPER_ONLY))
+HOPPER_ONLY := -gencode arch=compute_90a,code=sm_90a
+
 define cuda_rules
 $(call kernels,$1): $(call unity,llmc/cuda) build/$1.found
 	$$(call SAY,compile)
-	$$Q$$(NVCC) -std=c++17 -I. $$(flags_$1) $$(call found,$1,NVCC_FLAGS) $(if $(filter 1,$(WERROR)),-Werror all-warnings) \
-	    $(addprefix -Xcompiler ,$(WARNINGS)) --threads 0 -MMD -MP -x cu -c $$< -o $$@
+	$$Q$$(call COMPILE_CUDA,$1,$$(call found,$1,NVCC_FLAGS))
 build/$1/cudnn.o: $(wildcard llmc/cuda/attention*cudnn.*) build/$1.found
 	$$(call SAY,compile)
 	$$Q$$(CXX) -std=c++17 -I. $(PLAIN_RELEASE) $(WARNINGS) $$(call found,$1,CUDNN_FLAGS) -c $$(call found,$1,CUDNN_SOURCE) -o $$@

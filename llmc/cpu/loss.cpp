@@ -42,4 +42,10 @@ void Ops::cross_entropy_with_gradient(Span<float> losses, Out<2> logits, Span<co
     });
 }
 
+void Ops::output_layer(const OutputLayer& o) {
+    linear(o.logits, o.x, {o.w, {}});
+    cross_entropy_with_gradient(o.losses, o.logits, o.targets, o.V, o.scale);
+    linear_backward(o.dx, o.dw, o.logits, o.x, o.w);
+}
+
 }  // namespace llmc

@@ -18,6 +18,7 @@ struct Grid {
     int64_t blocks;
     int threads = kThreads;
     size_t shared_bytes = 0;
+    unsigned cluster = 1;  // this many neighbouring blocks run together, and can reach each other's shared memory
 };
 
 inline Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads)}; }
@@ -34,6 +35,10 @@ void launch(cudaStream_t stream, void (*kernel)(Parameters...), Grid grid, Argum
     config.blockDim = dim3(unsigned(grid.threads));
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = stream;
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {grid.cluster, 1, 1};
+    if (grid.cluster > 1) config.attrs = &cluster, config.numAttrs = 1;
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 }
 

@@ -46,7 +46,7 @@ int64_t scratch_bytes(const OpsConfig& config) {
     const int64_t token_groups = (3 * s.B * s.T + 1) * int64_t{sizeof(int32_t)};
     const int64_t attention_rows = own_attention_scratch_bytes(s);
     const int64_t cudnn = cudnn_uses_spare(config) ? 0 : cudnn_bytes(config);
-    const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * int64_t{sizeof(float)} : 0;
+    const int64_t product = config.grad_dtype == DType::BF16 ? config.largest_matrix * size_of(DType::BF16) : 0;
     const int64_t backward_products = config.trains ? round_up(product, kMiB) + kBlasWorkspaceBytes : 0;
     const int64_t muon = config.muon_elements * size_of(kPrecision) + kMuonTableBytes;
     return round_up(std::max({kPartialSumBytes, token_groups, attention_rows, cudnn, backward_products, muon,
@@ -108,7 +108,7 @@ int64_t Ops::State::partial_rows(int64_t wanted, int64_t width) const {
 
 int64_t Ops::workspace_bytes(const OpsConfig& config) {
     return kBlasWorkspaceBytes + scratch_bytes(config) + int64_t{sizeof(CudnnAttention::DocumentTable)} +
-           Fp8Operands::workspace_bytes(config);
+           kRowFactorBytes + Fp8Operands::workspace_bytes(config);
 }
 
 Ops::Ops(Device& device, const OpsConfig& config) : state_(std::make_unique<State>(device, config)) {}

@@ -9,6 +9,8 @@
 
 namespace llmc {
 
+constexpr int64_t kRowFactorBytes = 16384 * sizeof(float);  // for the most rows that a Head takes at once
+
 struct Ops::State {
     State(Device& device, const OpsConfig& config);
 
@@ -42,6 +44,7 @@ struct Ops::State {
     int multiprocessors;
     DeviceBuffer blas_memory, scratch_memory;
     DeviceBuffer document_table{device, sizeof(CudnnAttention::DocumentTable), "the table of packed documents"};
+    DeviceBuffer row_factors{device, kRowFactorBytes, "the output layer's factors"};
     Tuner tuner;
     Fp8Operands fp8;
     // By the result and its rows; null where one has failed.

@@ -146,6 +146,7 @@ bool Tuner::trusts(const std::string& key, const Candidates& candidates) {
 
 KernelChoices Tuner::tune(const std::function<void()>& rehearse) {
     choices_.clear();
+    met_.clear();
     seconds_left_ = kBudgetSeconds;
     tuning_ = true;
     rehearse();

@@ -2,6 +2,7 @@
 // Another is chosen only if it gives the same result on this card, and gives it twice, bit for bit.
 #pragma once
 #include <functional>
+#include <set>
 #include <string>
 
 #include "llmc/cuda/runtime.cuh"
@@ -41,7 +42,9 @@ public:
 
     KernelChoices tune(const std::function<void()>& rehearse);
     void use(const KernelChoices& choices) { choices_ = choices; }
-    bool is_tuning() const { return tuning_; }
+
+    // True once for each key, during tune().
+    bool first_meets(const std::string& key) { return tuning_ && met_.insert(key).second; }
     Device& device() const { return device_; }
 
     // Unknown: the plain result is all zeros, or not finite, and so proves nothing.
@@ -59,6 +62,7 @@ private:
     cudaStream_t stream_;
     const DeviceBuffer& workspace_;
     KernelChoices choices_;
+    std::set<std::string> met_;
     bool tuning_ = false;
     double seconds_left_ = 0;
 };

@@ -28,14 +28,13 @@ struct Head::Rows {
         x = some;
     }
 
-    // Calls use(logits, chunk) for each chunk. chunk(tensor) is those rows of a tensor.
+    // Calls use(the memory for its logits, chunk) for each chunk. chunk(tensor) is those rows of a tensor.
     template <class Use>
     void for_each_chunk(Use use) {
         for (int64_t first = 0; first < count; first += t.logits.shape[0]) {
             const ProfiledRange range("head");
             const Out<2> logits = t.logits.slice(0, std::min(t.logits.shape[0], count - first));
             const auto chunk = [&](auto tensor) { return tensor.slice(first, logits.shape[0]); };
-            if (t.ops && !has_logits) t.ops->linear(logits, chunk(x), {t.matrix(weight), {}});
             use(logits, chunk);
         }
     }
@@ -43,6 +42,7 @@ struct Head::Rows {
     // At each of the batch's inputs. This waits for the device.
     std::vector<float> cross_entropies() {
         for_each_chunk([&](Out<2> logits, auto chunk) {
+            t.ops->linear(logits, chunk(x), {t.matrix(weight), {}});
             t.ops->cross_entropy(chunk(t.losses), logits, chunk(t.targets), t.shape.vocabulary);
         });
         has_logits = count <= t.logits.shape[0];
@@ -98,10 +98,13 @@ Gradient Head::backward(float scale) {
     rows.for_each_chunk([&](Out<2> logits, auto chunk) {
         const Grad<2> dweight = t.gradient<2>(weight_);
         if (!t.ops) return;
-        t.ops->cross_entropy_with_gradient(
-            chunk(t.losses), logits, chunk(t.targets), t.shape.vocabulary, scale,
-            of_pairs ? chunk(Span<const float>{row_weights.data(), {rows.count}}).data : nullptr);
-        t.ops->linear_backward(chunk(dx), dweight, logits, chunk(rows.x), t.matrix(weight_));
+        const OutputLayer o{chunk(t.losses),  chunk(dx),          dweight, logits, chunk(rows.x), t.matrix(weight_),
+                            chunk(t.targets), t.shape.vocabulary, scale};
+        if (!of_pairs) return t.ops->output_layer(o);
+        if (!rows.has_logits) t.ops->linear(logits, o.x, {o.w, {}});
+        t.ops->cross_entropy_with_gradient(o.losses, logits, o.targets, o.V, scale,
+                                           chunk(Span<const float>{row_weights.data(), {rows.count}}).data);
+        t.ops->linear_backward(o.dx, dweight, logits, o.x, o.w);
     });
     if (t.ops && !of_pairs) t.ops->add_sum(t.training->loss_total, t.losses.slice(0, rows.count));
     t.drop(x_);

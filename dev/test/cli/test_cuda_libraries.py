@@ -81,19 +81,19 @@ def test_the_emulator_rounds_as_the_toolkit_does():
 
 
 @cache
-def dump(build, option):
-    """What cuobjdump says about each kernel, for sm_90, by the kernel's name."""
+def dump(build, option, source="build/unity/llmc/cuda.cpp", arch="sm_90"):
+    """What cuobjdump says about each kernel, by the kernel's name."""
     folders = [*Path(sys.prefix).glob("lib/*/site-packages/nvidia/cu13/bin")]
     tool = shutil.which("cuobjdump", path=":".join(map(str, folders)))
     assert tool, "cuobjdump is missing from the tests' environment; run make test"
     if "sm_90" not in (ROOT / f"build/{build}.found").read_text():
         pytest.skip("needs a build for sm_90")
-    command = [tool, "-arch", "sm_90", option, ROOT / f"build/{build}/build/unity/llmc/cuda.cpp.o"]
+    command = [tool, "-arch", arch, option, ROOT / f"build/{build}/{source}.o"]
     done = subprocess.run(command, capture_output=True, text=True, env={"PATH": str(Path(tool).parent)})
     assert done.returncode == 0, done.stderr
     text = subprocess.check_output("c++filt", input=done.stdout, text=True)
     kernels = [part.split("\n", 1) for part in re.split(r"Function :? ?", text)[1:]]
-    return {re.search(r"\w+_kernel(<.*?>)?", name)[0]: body for name, body in kernels}
+    return {re.search(r"\w+_kernel(<.*?>(?=\())?", name)[0]: body for name, body in kernels}
 
 
 @pytest.mark.parametrize("build", ["cuda-bf16", "cuda-fp32"])
@@ -114,6 +114,17 @@ def test_flash_attention_runs_on_tensor_cores():
         ops = {op for op, _ in instructions(sass)}
         assert {"HMMA.16816.F32.BF16", "LDSM.16.M88.4", "LDSM.16.MT88.4", "LDGSTS.E.BYPASS.128"} <= ops, name
         assert not any(op.startswith(("ATOM", "RED", "LD.", "ST.")) for op in ops), name  # nor generic addresses
+
+
+def test_hoppers_products_queue_four_at_a_time_and_do_not_spill():
+    where = "llmc/cuda/hopper/fused_products.cu", "sm_90a"
+    usage, code = (dump("cuda-bf16", option, *where) for option in ("-res-usage", "-sass"))
+    assert len(code) == 4 * 2  # epilogues and tilings
+    for name, sass in code.items():
+        assert re.search("STACK:0 .*LOCAL:0 ", usage[name]), name
+        ops = [op for op, _ in instructions(sass)]
+        assert (ops.count("HGMMA.64x192x16.F32.BF16"), ops.count("WARPGROUP.DEPBAR.LE")) == (4, 1), name
+        assert not any(op.startswith(("LD.", "ST.")) for op in ops), name
 
 
 def most_loads_in_flight(sass):

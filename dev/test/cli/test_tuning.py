@@ -80,6 +80,15 @@ def test_a_second_stream_is_chosen_where_it_is_faster_and_changes_no_bit(flags):
     assert outcome("0") == outcome("1")
 
 
+def test_hoppers_own_products_train_as_the_librarys_do():
+    flags = f"{TUNED} -e gpt2:l1,c32,h1,t16,v257 -b 8 -d 256 -x 2 --state lean"
+    own, plain = (train(f"{flags} {more}", "emulated-bf16") for more in ("-o own", "--tune off"))
+    assert "is rejected" not in own.err
+    for op, first_tiling in ("GELU fusion", "2"), ("output layer", "1"), ("BF16 sum 128x32x128", "1"):
+        assert product_choices("own", op) == {first_tiling}
+    assert_close(own.losses + own.norms, plain.losses + plain.norms, relative=2e-3)
+
+
 @pytest.mark.parametrize("tune", ["on", "off"])
 @pytest.mark.parametrize("fault", ["wrong-forward", "wrong-backward"])
 def test_a_wrong_cudnn_gives_way_to_our_kernel_loudly(fault, tune):

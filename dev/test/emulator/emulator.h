@@ -8,6 +8,10 @@ namespace emulator {
 
 // For a block: on sm_75, and on the later cards that have the least.
 constexpr size_t kSm75SharedBytes = size_t{64} * 1024, kMostSharedBytes = size_t{99} * 1024;
+// Only a kernel with clusters, which is for Hopper alone, may take as much as Hopper has.
+constexpr size_t kHopperSharedBytes = size_t{227} * 1024;
+
+constexpr int kClusterBlocks = 2;
 
 constexpr int kMultiprocessors = 3, kMostThreads = 1024;
 
@@ -41,5 +45,12 @@ bool has_copies_under_way();
 
 // Runs every thread of every block, with a fibre for each thread.
 void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+void run_clusters(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+
+// Lets the cluster's other threads run, and returns once `ready` says so.
+void wait_until(const std::function<bool()>& ready);
+
+// Gives each block of the next cluster its shared memory, full of NaN and without barriers.
+void begin_cluster(size_t shared_bytes);
 
 }  // namespace emulator

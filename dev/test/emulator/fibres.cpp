@@ -8,6 +8,8 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <random>
 
 #include "dev/test/emulator/emulator.h"
 
@@ -24,7 +26,7 @@ constexpr int kWarp = 32;
 constexpr unsigned kMostBlocksWithAtomics = 64 * kMultiprocessors;
 constexpr size_t kStackBytes = size_t{128} * 1024;
 
-enum class Stop { Running, WarpBarrier, BlockBarrier, Done };
+enum class Stop { Running, WarpBarrier, BlockBarrier, Waiting, Done };
 
 // swapcontext makes a system call at every switch, and there are millions.
 #define SWITCHES_STACKS __attribute__((noinline, no_sanitize("address", "undefined")))
@@ -72,11 +74,13 @@ SWITCHES_STACKS void switch_stacks(Registers& from, Registers& to) {
 struct Fibre {
     Registers registers{};
     Stop stop = Stop::Done;
+    const std::function<bool()>* ready = nullptr;  // while it is Waiting
     unsigned shuffles = 0;
     uint64_t offered[2] = {};  // two, since a lane may offer again before its neighbour has read
 };
 
-std::array<Fibre, kMostThreads> fibres;
+std::array<Fibre, kMostThreads> cluster_fibres[kClusterBlocks];
+Fibre* fibres = cluster_fibres[0].data();  // the running block's
 Registers scheduler;
 const std::function<void()>* kernel_thread = nullptr;
 size_t shared_bytes = 0;
@@ -122,18 +126,82 @@ Stop run_warp(int warp, bool backwards) {
     }
 }
 
+void start_fibres(Fibre* first, int count) {
+    std::for_each_n(first, count, [](Fibre& fibre) { fibre.stop = Stop::Running, fibre.shuffles = 0; });
+}
+
 void run_block(int warps, bool backwards) {
-    for (int thread = 0; thread < warps * kWarp; thread++) {
-        fibres[thread].stop = Stop::Running;
-        fibres[thread].shuffles = 0;
-    }
+    start_fibres(fibres, warps * kWarp);
     for (int done = 0; done < warps;) {
         for (int i = 0; i < warps; i++) done += int(run_warp(backwards ? warps - 1 - i : i, backwards) == Stop::Done);
         if (done != 0 && done != warps) misuse("only some warps of a block reached a barrier");
     }
 }
 
+// If all these stand at `barrier`, lets them go on.
+bool release(Fibre* first, int count, Stop barrier) {
+    if (!std::all_of(first, first + count, [&](const Fibre& fibre) { return fibre.stop == barrier; })) return false;
+    std::for_each_n(first, count, [](Fibre& fibre) { fibre.stop = Stop::Running; });
+    return true;
+}
+
+// In a cluster, lanes wait for different things, so each is run alone. Returns whether any could go on.
+bool step_warp(int warp) {
+    bool moved = release(&fibres[size_t{kWarp} * warp], kWarp, Stop::WarpBarrier);
+    for (int thread = warp * kWarp; thread < (warp + 1) * kWarp; thread++) {
+        const Fibre& lane = fibres[thread];
+        if (lane.stop != Stop::Running && !(lane.stop == Stop::Waiting && (*lane.ready)())) continue;
+        lane_step = 1, end_of_warp = thread + 1, moved = true;
+        hand_over(scheduler, thread);
+    }
+    return moved;
+}
+
+// The first warp of a shuffled list that can go on does, so some run far ahead and others starve. The block barrier
+// stands for the cluster's.
+void run_cluster(unsigned first_block, int threads) {
+    static std::mt19937 shuffler(1);  // NOLINT(cert-msc51-cpp): every run must take the same turns
+    std::vector<int> warps(kClusterBlocks * threads / kWarp);
+    std::iota(warps.begin(), warps.end(), 0);
+    const auto all_at = [&](Stop stop) {
+        return std::all_of(cluster_fibres, cluster_fibres + kClusterBlocks, [&](const auto& block) {
+            return std::all_of(&block[0], &block[0] + threads, [&](const Fibre& fibre) { return fibre.stop == stop; });
+        });
+    };
+    const auto run_ahead = [&](int warp) {
+        blockIdx.x = first_block + warp % kClusterBlocks;
+        fibres = cluster_fibres[warp % kClusterBlocks].data();
+        int steps = 0;
+        while (step_warp(warp / kClusterBlocks)) steps++;
+        return steps > 0;
+    };
+    for (auto& block : cluster_fibres) start_fibres(block.data(), threads);
+    for (;;) {
+        std::shuffle(warps.begin(), warps.end(), shuffler);
+        while (std::any_of(warps.begin(), warps.end(), run_ahead)) continue;
+        if (all_at(Stop::Done)) break;
+        if (!all_at(Stop::BlockBarrier)) misuse("a cluster's threads wait for each other for ever");
+        for (auto& block : cluster_fibres) release(block.data(), threads, Stop::BlockBarrier);
+    }
+    fibres = cluster_fibres[0].data();
+}
+
 }  // namespace
+
+void wait_until(const std::function<bool()>& ready) {
+    fibres[threadIdx.x].ready = &ready;
+    pause(Stop::Waiting);
+}
+
+void run_clusters(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+    gridDim = config.gridDim;
+    blockDim = config.blockDim;
+    kernel_thread = &thread;
+    for (unsigned first = 0; first < gridDim.x; first += kClusterBlocks) {
+        begin_cluster(config.dynamicSmemBytes);
+        run_cluster(first, int(blockDim.x));
+    }
+}
 
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance) {
     if (mask != 0xffffffff || distance >= kWarp) misuse("a shuffle outside one whole warp");

@@ -95,6 +95,7 @@ void run_until(cudaStream_t stream, uint64_t position) {
 uint64_t end_of(cudaStream_t stream) { return stream->finished + stream->pending.size(); }
 
 size_t capacity() { return number_setting("MEMORY_MIB", 81920) << 20; }
+bool is_hopper() { return number_setting("CAPABILITY", 90) == 90; }
 size_t shared_capacity() { return number_setting("CAPABILITY", 90) < 80 ? kSm75SharedBytes : kMostSharedBytes; }
 size_t mebibytes(const char* name) { return number_setting(name, 0) << 20; }
 size_t free_memory() { return capacity() - mebibytes("CONTEXT_MIB") - taken_by_libraries - allocated; }
@@ -151,19 +152,23 @@ cudaError_t load_kernel() { return number_setting("KERNELS_LOAD", 1) ? cudaSucce
 
 cudaError_t allow_shared_memory(const void* kernel, size_t bytes) {
     shared_allowance[kernel] = bytes;
-    return bytes <= shared_capacity() ? cudaSuccess : cudaErrorInvalidValue;
+    return bytes <= (is_hopper() ? kHopperSharedBytes : shared_capacity()) ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t queue_kernel(const cudaLaunchConfig_t& config, const void* kernel, std::function<void()> thread) {
     const bool valid = config.gridDim.x > 0 && config.gridDim.x <= INT32_MAX && config.blockDim.x > 0 &&
                        config.blockDim.x <= 1024 &&
                        config.dynamicSmemBytes <= std::max(size_t{48} * 1024, shared_allowance[kernel]);
-    if (!valid) return cudaErrorInvalidValue;
+    const bool clustered = config.numAttrs > 0;
+    const bool fits = clustered ? is_hopper() && config.attrs->val.clusterDim.x == kClusterBlocks &&
+                                      config.gridDim.x % kClusterBlocks == 0
+                                : config.dynamicSmemBytes <= shared_capacity();
+    if (!valid || !fits) return cudaErrorInvalidValue;
     const std::lock_guard lock(mutex);
     if (loaded_kernels.insert(kernel).second && !take_memory("KERNEL_MIB")) return cudaErrorMemoryAllocation;
     if (streams.count(config.stream)) config.stream->computes = true;
-    queue(config.stream, [config, thread = std::move(thread)] {
-        run_grid(config, thread);
+    queue(config.stream, [config, clustered, thread = std::move(thread)] {
+        clustered ? run_clusters(config, thread) : run_grid(config, thread);
         spend(0.1);
     });
     return cudaSuccess;

@@ -14,6 +14,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __grid_constant__
 // Blocks run one at a time, so one copy serves. Unlike `static`, this may follow `extern`.
 #define __shared__ thread_local
 
@@ -122,10 +123,21 @@ struct cudaDeviceProp {
     int major, minor, multiProcessorCount, integrated, pciDomainID, pciBusID, pciDeviceID;
 };
 struct cudaFuncAttributes {};
+enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    struct {
+        struct {
+            unsigned x, y, z;
+        } clusterDim;
+    } val;
+};
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes;
     cudaStream_t stream;
+    cudaLaunchAttribute* attrs;
+    unsigned numAttrs;
 };
 
 const char* cudaGetErrorName(cudaError_t error);
