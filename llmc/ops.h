@@ -339,7 +339,7 @@ public:
 
     // The output layer both ways: linear(logits, x, w), cross_entropy_with_gradient, and linear_backward from that.
     // What it leaves in `logits` is undefined.
-    void output_layer(const OutputLayer& layer);
+    void output_layer(const OutputLayer& o);
 
     // total (1) += the sum of the values, or of their squares.
     void add_sum(Span<double> total, Span<const float> values);

@@ -73,7 +73,7 @@ void add_weight_gradient(Ops::State& s, const Grad<2>& dw, In<2> dy, In<2> x, Ge
 // A rehearsal meets a sum's first term or a later one, and a run needs a kernel for each.
 void tune_weight_gradient(Ops::State& s, Grad<2> dw, In<2> dy, In<2> x, const Gemm& product) {
     if (!s.tuner.first_meets(fmt::format("{}x{}x{}", product.k, product.m, product.n))) return;
-    for (const bool begins : {true, false}) {
+    for (const bool begins : {false, true}) {
         dw.begins = begins;
         add_weight_gradient(s, dw, dy, x, product, s.main_blas_stream());
     }

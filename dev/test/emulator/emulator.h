@@ -13,7 +13,7 @@ constexpr size_t kHopperSharedBytes = size_t{227} * 1024;
 
 constexpr int kClusterBlocks = 2;
 
-constexpr int kMultiprocessors = 3, kMostThreads = 1024;
+constexpr int kMultiprocessors = 3, kMostThreads = 1024, kWarp = 32;
 
 // Tests describe the machine through EMULATED_<name> in the environment.
 std::string setting(const char* name, const char* otherwise);

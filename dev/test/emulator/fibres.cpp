@@ -22,7 +22,6 @@ thread_local float4 dynamic_shared_memory[emulator::kMostSharedBytes / sizeof(fl
 namespace emulator {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr unsigned kMostBlocksWithAtomics = 64 * kMultiprocessors;
 constexpr size_t kStackBytes = size_t{128} * 1024;
 

@@ -11,9 +11,10 @@ namespace llmc {
 namespace {
 
 using emulator::kClusterBlocks;
+using emulator::kWarp;
 using emulator::misuse;
 
-constexpr int kLanes = 32, kSide = 64, kSummed = 16, kColumns = 192;
+constexpr int kSide = 64, kSummed = 16, kColumns = 192;
 
 struct Barrier {
     int arrivals, missing, bytes = 0;
@@ -72,7 +73,7 @@ void run_product(size_t index) {
     for (int row = 0; row < 16; row++) {
         float sums[kColumns] = {};
         for (int k = 0; k < kSummed; k++) {
-            const float a = own().element(p.a, p.turned_a, int(threadIdx.x) / kLanes % 4 * 16 + row, k);
+            const float a = own().element(p.a, p.turned_a, int(threadIdx.x) / kWarp % 4 * 16 + row, k);
             for (int column = 0; column < kColumns; column++) sums[column] += a * b[k][column];
         }
         for (int column = 0; column < kColumns; column++) {
@@ -112,7 +113,7 @@ void copy_box_to_both(uint32_t to, const CUtensorMap& map, int row, int column, 
 }
 
 void store_matrices(uint32_t row, uint4 words) {
-    const unsigned lane = threadIdx.x % kLanes, values[] = {words.x, words.y, words.z, words.w};
+    const unsigned lane = threadIdx.x % kWarp, values[] = {words.x, words.y, words.z, words.w};
     own().matrix_rows[threadIdx.x] = row;
     __syncwarp();
     for (unsigned matrix = 0; matrix < 4; matrix++) {
@@ -126,7 +127,7 @@ void queue_product(const WarpgroupProduct& product) { own().started[threadIdx.x]
 
 void finish_products(float (&/*d*/)[96]) {
     __syncwarp();
-    for (size_t i = 0; threadIdx.x % kLanes == 0 && i < own().started[threadIdx.x].size(); i++) run_product(i);
+    for (size_t i = 0; threadIdx.x % kWarp == 0 && i < own().started[threadIdx.x].size(); i++) run_product(i);
     __syncwarp();
     own().started[threadIdx.x].clear();
 }

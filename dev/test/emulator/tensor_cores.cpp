@@ -6,7 +6,7 @@
 namespace emulator {
 namespace {
 
-constexpr unsigned kWarp = 32, kRowBytes = 16, kBankBytes = 128;
+constexpr unsigned kRowBytes = 16, kBankBytes = 128;
 
 // What the lanes of a warp give to one instruction.
 struct Operands {
