@@ -8,7 +8,7 @@ namespace llmc {
 namespace {
 
 // Each array ends with its last value, so that the sanitizer sees any packing that reads past it.
-struct Product {
+struct Operands {
     int64_t m, n, k;
     bool a_transposed, b_transposed, adds;
     int64_t a_stride = (a_transposed ? m : k) + 3, b_stride = (b_transposed ? k : n) + 5, c_stride = n + 2;
@@ -40,8 +40,8 @@ struct Product {
 };
 
 // Every height of a tile, both widths and a cut one, several blocks and slices, and rows of a that are 2 KiB apart.
-std::vector<Product> awkward_products() {
-    std::vector<Product> products;
+std::vector<Operands> awkward_products() {
+    std::vector<Operands> products;
     for (const auto [m, n, k] : {std::array<int64_t, 3>{1, 1, 1},
                                  {2, 83, 7},
                                  {3, 211, 33},
@@ -56,7 +56,7 @@ std::vector<Product> awkward_products() {
 
 TEST(OwnGemm, IsRightAndGivesTheSameBitsAtEveryWidthAndInAnyTiles) {
     if (widest_simd() == Simd::Portable) GTEST_SKIP() << "this CPU has no AVX2";
-    for (const Product& p : awkward_products()) {
+    for (const Operands& p : awkward_products()) {
         SCOPED_TRACE(testing::Message() << p.m << " x " << p.n << " x " << p.k << ", transposed " << p.a_transposed
                                         << p.b_transposed << ", adds " << p.adds);
         const Gemm g = p.gemm();
