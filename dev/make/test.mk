@@ -56,7 +56,7 @@ build/emulated-bf16/conversions: dev/test/conversions.cpp $(wildcard dev/test/em
 	$Q$(CXX) -std=c++17 -I. $(WARNINGS) $(EMULATED) $< -o $@
 test-programs: $(if $(HAVE_NVCC),build/cuda-bf16/cudnn_plans build/cuda-bf16/conversions build/emulated-bf16/conversions)
 
-build/emulated-fp32/fragments: $(call objects,emulated-fp32,dev/test/fragments.cpp $(addprefix dev/test/emulator/,fibres.cpp runtime.cpp tensor_cores.cpp))
+build/emulated-fp32/fragments: $(call objects,emulated-fp32,dev/test/fragments.cpp $(addprefix dev/test/emulator/,fibres.cpp hopper.cpp runtime.cpp tensor_cores.cpp))
 	$(call SAY,link)
 	$Q$(CXX) -pthread $^ $(CHECKED_LINK) -o $@
 build/%/fragments.cpp.o: private EXTRA_FLAGS := -O0 -fno-sanitize=all

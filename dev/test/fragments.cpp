@@ -77,7 +77,7 @@ int main() {
     }
     const std::vector<float> a = draw(256), b = draw(128), c = draw(128);
     int sums = 0, plain = 0, transposed = 0;
-    emulator::run_grid({1, 32, 32 * sizeof(float4), nullptr}, [&] {
+    emulator::run_grid({1, 32, 32 * sizeof(float4), nullptr, nullptr, 0}, [&] {
         sums += right_sums(a, b, c);
         plain += right_elements<false>("ldmatrix");
         transposed += right_elements<true>("ldmatrix.trans");
