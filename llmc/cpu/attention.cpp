@@ -197,9 +197,9 @@ void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& 
         scatter(dqkv.data + lead.k, lead.stride, sums, s.T, s.D);
         scatter(dqkv.data + lead.v, lead.stride, sums + size, s.T, s.D);
     };
-    thread_local Scratch scratch;
     if (heads == 1 || groups >= kEnoughGroups) {
         return parallel_for(groups, [&](int64_t group) {
+            thread_local Scratch scratch;
             float* sums = scratch.get(2 * size);
             heads_backward(dqkv.data, sums, dy.data, a, s, group * heads, heads);
             store_sums(group, sums);
@@ -207,6 +207,7 @@ void Ops::attention_backward(Out<2> dqkv, In<2> dy, const AttentionActivations& 
     }
 
     // So few groups would leave threads idle. Each query head is a task, and their sums are added afterwards.
+    thread_local Scratch scratch;
     float* parts = scratch.get(groups * heads * 2 * size);
     parallel_for(groups * heads,
                  [&](int64_t head) { heads_backward(dqkv.data, parts + head * 2 * size, dy.data, a, s, head, 1); });
