@@ -30,7 +30,7 @@ FP32_NORM_TOLERANCE = 1.01e-4  # the last digit that is printed
 NUMBER = r"[-+]?(?:\d[\d.]*(?:e[-+]?\d+)?|nan)"
 TIMING = rf"{NUMBER}%? ?(?=(?:ms|s|tok/s|tokens/s|GB/s|bf16 MFU)\b)"
 MEMORY = rf"{NUMBER} [KMGT]iB|(?<=largest -b) +\d+|(?<=the largest batch takes).*"
-SUMMED = rf"\b(loss|norm|perplexity|trl|tel)\b[\": ]+{NUMBER}"
+SUMMED = rf"\b(loss|norm|perplexity|trl|tel|per byte)\b[\": ]+{NUMBER}"
 LIBRARIES = r"(?:oneDNN|OpenBLAS|our own AVX)[^;\n]*"
 # Whether these lines appear at all depends on how long the work takes.
 PROGRESS = r"(?m)^[a-z ]+ \d+% [\d.]+ \w+ of [\d.]+ \w+.*\n"
@@ -69,9 +69,17 @@ def run_both(flags, build="cpu", ranks=1):
         assert_close(
             new.column(losses), old.column(losses), FP32_LOSS_TOLERANCE if build == "cpu" else BF16_LOSS_TOLERANCE
         )
+    if build == "cpu" and old.val_losses:
+        assert_close(bits_over_losses(new), bits_over_losses(old), relative=1e-6)
     if old.norms and build == "cpu":
         assert_close(new.norms, old.norms, FP32_NORM_TOLERANCE)
     return old, new
+
+
+def bits_over_losses(run):
+    """Bits per byte are the loss in another unit, so only the printed digits may move their ratio."""
+    bits = re.findall(rf"val bits per byte ({NUMBER})", run.err)
+    return [len(bits), *(float(each) / loss for each, loss in zip(bits, run.val_losses, strict=False))]
 
 
 def assert_no_larger_plan(old, new):
@@ -115,6 +123,9 @@ def assert_same_files(folder, build="cpu", trained=True):
         if name == "metrics.jsonl":
             for was, now in zip(map(json.loads, old.splitlines()), map(json.loads, new.splitlines()), strict=True):
                 assert was.keys() <= now.keys()
+                if not same_bits and "val_bits_per_byte" in was:  # It moves only as the loss does, in nine digits.
+                    unit = was.pop("val_bits_per_byte") / was["val_loss"]
+                    assert now["val_bits_per_byte"] == pytest.approx(unit * now["val_loss"], rel=2e-8)
                 if same_bits or build == "cpu":
                     for key in was.keys() - TIMED_METRICS:
                         tolerance = (
