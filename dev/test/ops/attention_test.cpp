@@ -1,11 +1,9 @@
-#include "dev/test/ops/harness.h"
-#include "dev/test/ops/packed_batch.h"
-#include "llmc/model/documents.h"
+#include "dev/test/ops/attention_harness.h"
 
 namespace llmc {
 namespace {
 
-struct AttentionTest : OpTest {
+struct AttentionTest : AttentionOpTest {
     KernelChoices checked;  // a pass is 1 here only if cuDNN ran it, and agreed with our kernel
 
     bool ran_on_cudnn(const char* pass, const AttentionShape& s) {
@@ -21,17 +19,10 @@ struct AttentionTest : OpTest {
         const auto spare = nans({allow_cudnn && s.B == 2 ? 9 << 10 : 1, 1 << 10});  // cuDNN works in a large one
         config.spare_bytes = spare.bytes();
         configure(config);
-        const int64_t N = s.B * s.T, C = s.H * s.D, width = s.qkv_width();
-        const Batch batch = packed_batch(s.B, s.T, lengths);
-        const auto table = put(std::vector<int32_t>(kDocumentTableWords * N), {kDocumentTableWords * N});
-        const AttentionActivations a{random({N, width}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T}),
-                                     upload_documents(device, table, batch)};
-        const auto dy = random({N, C}), dqkv = nans({N, width});
-        const reference::Attended want = reference::attention(
-            get(a.qkv), get(dy), s.T, s.H, s.D, a.documents ? batch.positions : std::vector<int32_t>(), s.K);
+        const Case c = random_case(s, lengths, sigma);
         const auto both_passes = [&] {
-            ops->attention(a);
-            ops->attention_backward(dqkv, dy, a, spare);
+            ops->attention(c.a);
+            ops->attention_backward(c.dqkv, c.dy, c.a, spare);
         };
         checked = ops->tune(both_passes);
         if (!Ops::tunes()) both_passes();
@@ -39,9 +30,9 @@ struct AttentionTest : OpTest {
         // Scores have an FP32 error that grows with sigma^2. In BF16, the backward pass reads the rounded y,
         // and cuDNN also rounds the probabilities: each is an error of one rounding of the largest terms.
         const double fp32 = 1e-5 * sigma * sigma, bf16 = kBf16 ? 2 * kRounding : 0;
-        EXPECT_TRUE(close(get(a.lse), want.lse, 2e-6, fp32 + (allow_cudnn ? bf16 / 8 : 0)));
-        EXPECT_TRUE(close(get(a.y), want.y, kRounding, (fp32 + (allow_cudnn ? bf16 : 0)) * sigma));
-        EXPECT_TRUE(close(get(dqkv), want.dqkv, kRounding, (fp32 + 2 * bf16) * sigma * sigma));
+        EXPECT_TRUE(close(get(c.a.lse), c.want.lse, 2e-6, fp32 + (allow_cudnn ? bf16 / 8 : 0)));
+        EXPECT_TRUE(close(get(c.a.y), c.want.y, kRounding, (fp32 + (allow_cudnn ? bf16 : 0)) * sigma));
+        EXPECT_TRUE(close(get(c.dqkv), c.want.dqkv, kRounding, (fp32 + 2 * bf16) * sigma * sigma));
     }
 };
 

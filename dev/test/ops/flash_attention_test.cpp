@@ -1,12 +1,10 @@
 // Our attention on tensor cores, against FP64. It serves the GPU's BF16 build, from 64 tokens on.
-#include "dev/test/ops/harness.h"
-#include "dev/test/ops/packed_batch.h"
-#include "llmc/model/documents.h"
+#include "dev/test/ops/attention_harness.h"
 
 namespace llmc {
 namespace {
 
-struct FlashAttentionTest : OpTest {
+struct FlashAttentionTest : AttentionOpTest {
     void SetUp() override {
         if (!kBf16 || Device::is_host()) GTEST_SKIP() << "this build has no tensor cores";
     }
@@ -32,27 +30,20 @@ struct FlashAttentionTest : OpTest {
         OpsConfig config{s};
         config.allow_cudnn = false;
         configure(config);
-        const int64_t N = s.B * s.T, C = s.H * s.D, width = s.qkv_width();
-        const Batch batch = packed_batch(s.B, s.T, lengths);
-        const auto table = put(std::vector<int32_t>(kDocumentTableWords * N), {kDocumentTableWords * N});
-        const AttentionActivations a{random({N, width}, sigma), nans({N, C}), nans<float>({s.B, s.H, s.T}),
-                                     upload_documents(device, table, batch)};
-        const auto dy = random({N, C}), dqkv = nans({N, width});
+        const Case c = random_case(s, lengths, sigma);
 
         // A pass is trusted only if it has agreed with the plain kernel, and has repeated bit for bit.
         const KernelChoices trusted = ops->tune([&] {
-            ops->attention(a);
-            ops->attention_backward(dqkv, dy, a, {});
+            ops->attention(c.a);
+            ops->attention_backward(c.dqkv, c.dy, c.a, {});
         });
         EXPECT_EQ(trusted.size(), 2U);
         for (const auto& [pass, choice] : trusted) EXPECT_TRUE(pass.find("flash") == 0 && choice == 1) << pass;
 
         // y has two roundings, its own and the probabilities'. The gradient also reads y, in terms that partly cancel.
-        const reference::Attended want = reference::attention(
-            get(a.qkv), get(dy), s.T, s.H, s.D, a.documents ? batch.positions : std::vector<int32_t>(), s.K);
-        EXPECT_TRUE(close(get(a.lse), want.lse, 2e-6, 1e-5 * sigma * sigma));
-        EXPECT_LT(worst_head(get(a.y), want.y, s.D), 2 * kRounding);
-        EXPECT_LT(worst_head(get(dqkv), want.dqkv, s.D), 4 * kRounding * sigma);
+        EXPECT_TRUE(close(get(c.a.lse), c.want.lse, 2e-6, 1e-5 * sigma * sigma));
+        EXPECT_LT(worst_head(get(c.a.y), c.want.y, s.D), 2 * kRounding);
+        EXPECT_LT(worst_head(get(c.dqkv), c.want.dqkv, s.D), 4 * kRounding * sigma);
     }
 };
 
